@@ -1,0 +1,16 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=12)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of third-party images and weights that CONTRIBUTING.md describes."""
+    if not os.environ.get("ATTNLAYERS_TEST_DATA"):
+        pytest.skip("ATTNLAYERS_TEST_DATA is not set")
+    return Path(os.environ["ATTNLAYERS_TEST_DATA"]).resolve()
