@@ -1,0 +1,1 @@
+"""Drop-in layers, one file a paper idea. Import them from ``attnlayers``."""

@@ -1,0 +1,84 @@
+"""Efficient additive attention."""
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from ..checks import resolve_heads
+from .layout import Device, Factory, to_map, to_tokens
+from .parts import Linear
+
+
+class AdditiveHeads(nn.Module):
+    """The heads of additive attention, before the output projection: (B, H, W, C) to the same."""
+
+    def __init__(self, dim: int, groups: ops.HeadGroups, factory: Factory) -> None:
+        super().__init__()
+        self.groups = groups
+        heads = sum(count for count, _ in groups)
+        width = dim // heads
+        self.query = Linear(dim, dim, **factory)
+        self.key = Linear(dim, dim, **factory)
+        self.pool = nn.Parameter(torch.empty(heads, width, **factory))  # w
+        self.transform = nn.Parameter(torch.empty(heads, width, width, **factory))  # T
+        self.transform_bias = nn.Parameter(torch.empty(heads, width, **factory))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = self.pool.shape[-1] ** -0.5
+        nn.init.uniform_(self.pool, -1, 1)
+        nn.init.uniform_(self.transform, -bound, bound)
+        nn.init.zeros_(self.transform_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads, width = self.pool.shape
+        q = self.query(x).unflatten(-1, (heads, width))
+        k = self.key(x).unflatten(-1, (heads, width))
+        logits = (q * (self.pool * width**-0.5)).sum(-1, keepdim=True)
+        context = ops.map_heads(ops.additive_context, self.groups, q, k, logits)
+        return (ops.unit_norm(q) + ops.headwise_linear(context, self.transform, self.transform_bias)).flatten(-2)
+
+
+class EAA(nn.Module):
+    """Efficient additive attention over the whole image, at a cost linear in its pixels.
+
+    Paper: Lightweight Single Image Super-Resolution with Multi-Level Axial Additive Network.
+
+    Equation: in each head of width d, with ``Q = X Wq`` and ``K = X Wk``::
+
+        alpha = softmax over the tokens of (Q w / sqrt(d))
+        out = Q / |Q| + T(K * sum_i alpha_i Q_i)
+
+    ``w`` is a learned vector and ``T`` a linear map. The heads are concatenated and projected by ``Wo``.
+
+    Shapes: (B, C, H, W) to the same.
+
+    Cost: ``3 H W C^2 + H W C d`` multiply-adds in matrix products, and O(H W C) elementwise.
+
+    Residual: none.
+
+    Args:
+        dim: Channels, C.
+        num_heads: Must divide ``dim``. The default is the nearest to 8 that leaves heads 4 or more wide.
+
+    Example:
+        >>> EAA(64)(torch.randn(1, 64, 5, 7)).shape
+        torch.Size([1, 64, 5, 7])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        num_heads: int | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        factory = Factory(device=device, dtype=dtype)
+        self.num_heads = resolve_heads(dim, num_heads, usual=8)
+        self.heads = AdditiveHeads(dim, [(self.num_heads, ops.WHOLE)], factory)
+        self.proj = Linear(dim, dim, **factory)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return to_map(self.proj(self.heads(to_tokens(x, self.proj.in_features))))

@@ -1,0 +1,196 @@
+"""The layer and the block of the adaptive token dictionary network."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .. import ops
+from ..checks import check_flags, check_int, hidden_width
+from .dictionary import ACMSA, ADR, TDCA
+from .layout import Device, Factory, to_map, to_tokens
+from .parts import LayerNorm2d, Linear, Stack, conv3x3, init_normal, init_transformer
+from .window import WindowAttention
+
+
+class ConvFeedForward(nn.Module):
+    """``h = GELU(fc1(LN(x)));  y = fc2(h + GELU(depthwise(h)))``."""
+
+    def __init__(self, dim: int, mlp_ratio: float, kernel_size: int, factory: Factory) -> None:
+        super().__init__()
+        check_int("kernel_size", kernel_size)
+        if kernel_size % 2 == 0:
+            raise ValueError(f"kernel_size={kernel_size} must be odd; use {kernel_size - 1} or {kernel_size + 1}")
+        hidden = hidden_width(dim, mlp_ratio)
+        self.norm = nn.LayerNorm(dim, **factory)
+        self.fc1 = Linear(dim, hidden, **factory)
+        self.depthwise = nn.Conv2d(hidden, hidden, kernel_size, padding=kernel_size // 2, groups=hidden, **factory)
+        self.fc2 = Linear(hidden, dim, **factory)
+        init_transformer(self.fc1, self.fc2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return to_map(ops.in_bands(self._mix, to_tokens(x, self.fc1.in_features), self.depthwise.kernel_size[0] // 2))
+
+    def _mix(self, x: Tensor) -> Tensor:
+        h = F.gelu(self.fc1(self.norm(x)))
+        return self.fc2(ops.add(h, F.gelu(self.depthwise(to_map(h))).permute(0, 2, 3, 1)))
+
+
+class ATDLayer(nn.Module):
+    """Window, category and dictionary attention side by side, then a convolutional perceptron.
+
+    Paper: Transcending the Limit of Local Window: Advanced Super-Resolution Transformer with Adaptive
+    Token Dictionary (arXiv 2401.08209).
+
+    Equation: with ``n = LN(x)``, whose one projection to q, k and v both self-attentions share::
+
+        x = x + WindowAttention(q, k, v) + ACMSA(q, k, v, A) + TDCA(n, D)
+        x = x + ConvFFN(LN(x))
+        D = ADR(D, A, x)
+
+    Shapes: x (B, C, H, W) and the dictionary, (M, C) or (B, M, C), to x and the refined dictionary.
+
+    Cost: that of its four parts less one ``3 H W C^2``, plus ``mlp_ratio H W C (2 C + kernel_size^2)``.
+
+    Residual: it adds its own, around both parts.
+
+    Args:
+        dim: Channels, C.
+        num_heads: As for `WindowAttention`.
+        window_size: As for `WindowAttention`.
+        shift: As for `WindowAttention`.
+        num_tokens: As for `TDCA`.
+        reduced_dim: As for `TDCA`.
+        category_size: As for `ACMSA`.
+        mlp_ratio: The perceptron's width over ``dim``.
+        kernel_size: The side of its depthwise convolution.
+        use_tdca: False leaves out the dictionary, and with it ADR and AC-MSA, which need its similarity map.
+        use_adr: False returns the dictionary as it came.
+        use_acmsa: False leaves out AC-MSA.
+
+    Example:
+        >>> x, dictionary = ATDLayer(48)(torch.randn(1, 48, 20, 10), torch.randn(64, 48))
+        >>> x.shape, dictionary.shape
+        (torch.Size([1, 48, 20, 10]), torch.Size([1, 64, 48]))
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        num_heads: int | None = None,
+        window_size: int = 16,
+        shift: bool = False,
+        num_tokens: int = 64,
+        reduced_dim: int = 8,
+        category_size: int = 128,
+        mlp_ratio: float = 1.0,
+        kernel_size: int = 7,
+        use_tdca: bool = True,
+        use_adr: bool = True,
+        use_acmsa: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_int("dim", dim)
+        check_flags(use_tdca=use_tdca, use_adr=use_adr, use_acmsa=use_acmsa)
+        factory = Factory(device=device, dtype=dtype)
+        shared: dict = {"num_heads": num_heads, "projected": True, **factory}
+        self.norm = LayerNorm2d(dim, **factory)
+        self.qkv = Linear(dim, 3 * dim, **factory)
+        self.window = WindowAttention(dim, window_size=window_size, shift=shift, **shared)
+        self.tdca = TDCA(dim, num_tokens=num_tokens, reduced_dim=reduced_dim, **factory) if use_tdca else None
+        self.acmsa = ACMSA(dim, category_size=category_size, **shared) if use_tdca and use_acmsa else None
+        self.feed_forward = ConvFeedForward(dim, mlp_ratio, kernel_size, factory)
+        self.adr = ADR(dim, num_tokens=num_tokens, **factory) if use_tdca and use_adr else None
+        init_transformer(self.qkv)
+
+    def forward(self, x: Tensor, dictionary: Tensor) -> tuple[Tensor, Tensor]:
+        n = self.norm(x)
+        qkv = to_map(self.qkv(to_tokens(n, self.qkv.in_features)))
+        x = ops.add(x, self.window(qkv))
+        if self.tdca is not None:
+            retrieved, similarity = self.tdca(n, dictionary)
+            x = ops.add(x, retrieved)
+        if self.acmsa is not None:
+            x = ops.add(x, self.acmsa(qkv, similarity))
+        x = ops.add(x, self.feed_forward(x))
+        return x, dictionary if self.adr is None else self.adr(dictionary, similarity, x)
+
+
+class ATDBlock(nn.Module):
+    """A learned dictionary and the layers that use and refine it: the drop-in form of ATD.
+
+    Paper: Transcending the Limit of Local Window (arXiv 2401.08209).
+
+    Equation: ``y = x + conv3x3(ATDLayers(x, D))``. Every second layer is shifted, and the last has no ADR.
+    Each sample refines its own copy of D.
+
+    Shapes: (B, C, H, W) to the same.
+
+    Cost: that of its layers, plus ``9 H W C^2``.
+
+    Residual: it adds its own.
+
+    Args:
+        dim: Channels, C.
+        depth: The number of layers.
+        num_heads: As for `ATDLayer`, like all that follow.
+        shift: False shifts no window.
+
+    Example:
+        >>> ATDBlock(48, depth=2)(torch.randn(1, 48, 20, 10)).shape
+        torch.Size([1, 48, 20, 10])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        depth: int = 6,
+        num_heads: int | None = None,
+        window_size: int = 16,
+        shift: bool = True,
+        num_tokens: int = 64,
+        reduced_dim: int = 8,
+        category_size: int = 128,
+        mlp_ratio: float = 1.0,
+        kernel_size: int = 7,
+        use_tdca: bool = True,
+        use_adr: bool = True,
+        use_acmsa: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_int("depth", depth)
+        check_flags(shift=shift, use_adr=use_adr)
+        factory = Factory(device=device, dtype=dtype)
+        self.blocks = Stack(
+            ATDLayer(
+                dim,
+                num_heads=num_heads,
+                window_size=window_size,
+                shift=shift and index % 2 == 1,
+                num_tokens=num_tokens,
+                reduced_dim=reduced_dim,
+                category_size=category_size,
+                mlp_ratio=mlp_ratio,
+                kernel_size=kernel_size,
+                use_tdca=use_tdca,
+                use_adr=use_adr and index < depth - 1,
+                use_acmsa=use_acmsa,
+                **factory,
+            )
+            for index in range(depth)
+        )
+        self.conv = conv3x3(dim, dim, factory)
+        self.dictionary = nn.Parameter(torch.empty(num_tokens, dim, **factory)) if use_tdca else None
+        if self.dictionary is not None:
+            init_normal(self.dictionary, 1.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h, dictionary = x, self.dictionary
+        for layer in self.blocks:
+            h, dictionary = self.blocks.call(layer, h, dictionary)
+        return ops.add(x, self.conv(h))

@@ -1,0 +1,143 @@
+"""CARN's residual blocks, and the cascade that joins any blocks."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from ..checks import check_divides, check_flags, check_int
+from .layout import Device, Factory, channels_last
+from .parts import Stack, conv3x3
+
+
+class ResidualBlock(nn.Module):
+    """Two convolutions and a skip.
+
+    Paper: Fast, Accurate, and Lightweight Super-Resolution with Cascading Residual Network (arXiv 1803.08664).
+
+    Equation: ``y = ReLU(x + conv3x3(ReLU(conv3x3(x))))``.
+
+    Shapes: (B, C, H, W) to the same.
+
+    Cost: ``18 H W C^2`` multiply-adds.
+
+    Residual: it adds its own.
+
+    Args:
+        dim: Channels, C.
+
+    Example:
+        >>> ResidualBlock(64)(torch.randn(1, 64, 5, 7)).shape
+        torch.Size([1, 64, 5, 7])
+    """
+
+    def __init__(self, dim: int, *, device: Device = None, dtype: torch.dtype | None = None) -> None:
+        super().__init__()
+        check_int("dim", dim)
+        factory = Factory(device=device, dtype=dtype)
+        self.conv1 = conv3x3(dim, dim, factory)
+        self.conv2 = conv3x3(dim, dim, factory)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = channels_last(x, self.conv1.in_channels)
+        return ops.add(x, self.conv2(self.conv1(x).relu_())).relu_()
+
+
+class EfficientResidualBlock(nn.Module):
+    """CARN-M's residual block, of grouped convolutions.
+
+    Paper: Fast, Accurate, and Lightweight Super-Resolution with Cascading Residual Network (arXiv 1803.08664).
+
+    Equation: ``y = ReLU(x + conv1x1(ReLU(gconv3x3(ReLU(gconv3x3(x))))))``.
+
+    Shapes: (B, C, H, W) to the same.
+
+    Cost: ``(18 / groups + 1) H W C^2`` multiply-adds.
+
+    Residual: it adds its own.
+
+    Args:
+        dim: Channels, C.
+        groups: Of the 3x3 convolutions; must divide ``dim``.
+
+    Example:
+        >>> EfficientResidualBlock(64)(torch.randn(1, 64, 5, 7)).shape
+        torch.Size([1, 64, 5, 7])
+    """
+
+    def __init__(self, dim: int, *, groups: int = 4, device: Device = None, dtype: torch.dtype | None = None) -> None:
+        super().__init__()
+        check_int("dim", dim)
+        check_divides("groups", groups, dim)
+        factory = Factory(device=device, dtype=dtype)
+        self.conv1 = conv3x3(dim, dim, factory, groups)
+        self.conv2 = conv3x3(dim, dim, factory, groups)
+        self.conv3 = nn.Conv2d(dim, dim, 1, **factory)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = channels_last(x, self.conv1.in_channels)
+        return ops.add(x, self.conv3(self.conv2(self.conv1(x).relu_()).relu_())).relu_()
+
+
+class CascadingBlock(nn.Module):
+    """A cascade: each step fuses the input and the outputs of all units so far.
+
+    Paper: Fast, Accurate, and Lightweight Super-Resolution with Cascading Residual Network (arXiv 1803.08664).
+
+    Equation: from ``h_0 = x``, ``u_i = U_i(h_(i-1))`` and ``h_i = ReLU(conv1x1([x, u_1, ..., u_i]))``. As in
+    the official code, the list holds the units' outputs, not the fused values.
+
+    Shapes: (B, C, H, W) to the same.
+
+    Cost: that of its n units, plus ``n (n + 3) / 2 H W C^2``.
+
+    Residual: none; the input reaches the output through the fusions.
+
+    Args:
+        dim: Channels, C.
+        unit: Builds a unit from ``dim``: any layer's class, or a function such as
+            ``lambda dim: HAB(dim, window_size=8)``.
+        depth: The number of steps, n.
+        shared: One unit serves every step, as in CARN-M.
+        cascade: False for the ablation that chains the units without fusions.
+
+    Example:
+        >>> CascadingBlock(64, unit=EfficientResidualBlock)(torch.randn(1, 64, 5, 7)).shape
+        torch.Size([1, 64, 5, 7])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        unit: Callable[[int], nn.Module] = ResidualBlock,
+        depth: int = 3,
+        shared: bool = False,
+        cascade: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_int("dim", dim)
+        check_int("depth", depth)
+        check_flags(shared=shared, cascade=cascade)
+        if isinstance(unit, nn.Module) or not callable(unit):
+            raise ValueError("unit must build a layer from its width: pass a class such as HAB, or a function")
+        self.dim, self.depth = dim, depth
+        with nullcontext() if device is None else torch.device(device):
+            self.units = Stack(unit(dim) for _ in range(1 if shared else depth)).to(device=device, dtype=dtype)
+        self.fusions = nn.ModuleList(
+            nn.Conv2d((step + 2) * dim, dim, 1, device=device, dtype=dtype) for step in range(depth if cascade else 0)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = channels_last(x, self.dim)
+        outputs = [x]
+        for step in range(self.depth):
+            x = self.units.call(self.units[step % len(self.units)], x)
+            if self.fusions:
+                outputs.append(x)
+                x = self.fusions[step](torch.cat(outputs, 1)).relu_()
+        return x

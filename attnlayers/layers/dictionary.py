@@ -1,0 +1,174 @@
+"""ATD's three ideas: attention to a token dictionary, its refinement, and attention within categories."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from ..checks import check_int
+from .layout import Device, Factory, to_map, to_tokens
+from .parts import Linear, init_transformer
+from .window import ProjectedAttention
+
+
+class TDCA(nn.Module):
+    """Token dictionary cross-attention: each pixel attends to M dictionary tokens.
+
+    Paper: Transcending the Limit of Local Window: Advanced Super-Resolution Transformer with Adaptive
+    Token Dictionary (arXiv 2401.08209).
+
+    Equation: ``A = softmax(cos(X Wq, D Wk) (1 + clamp(s, 0, 1) ln M));  y = A (D Wv)``.
+
+    Shapes: x (B, C, H, W) and the dictionary, (M, C) or (B, M, C), to y (B, C, H, W) and the similarity
+    map A (B, H W, M).
+
+    Cost: ``H W (C r + M r + M C) + M C (r + C)`` multiply-adds: linear in the pixels.
+
+    Residual: none.
+
+    Args:
+        dim: Channels, C.
+        num_tokens: The dictionary's size, M.
+        reduced_dim: The width r in which pixels and tokens are compared.
+
+    Example:
+        >>> y, similarity = TDCA(48)(torch.randn(1, 48, 5, 7), torch.randn(64, 48))
+        >>> y.shape, similarity.shape
+        (torch.Size([1, 48, 5, 7]), torch.Size([1, 35, 64]))
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        num_tokens: int = 64,
+        reduced_dim: int = 8,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        for name, value in (("dim", dim), ("num_tokens", num_tokens), ("reduced_dim", reduced_dim)):
+            check_int(name, value)
+        factory = Factory(device=device, dtype=dtype)
+        self.query = Linear(dim, reduced_dim, **factory)
+        self.key = Linear(dim, reduced_dim, **factory)
+        self.value = Linear(dim, dim, **factory)
+        self.sharpness = nn.Parameter(torch.full((num_tokens,), 0.5, **factory))  # s
+        init_transformer(self)
+
+    def forward(self, x: Tensor, dictionary: Tensor) -> tuple[Tensor, Tensor]:
+        x = to_tokens(x, self.query.in_features)
+        _check_dictionary(dictionary, x, len(self.sharpness))
+        temperature = 1 + self.sharpness.clamp(0, 1) * math.log(len(self.sharpness))
+        similarity = ops.cosine_attention(self.query(x).flatten(1, 2), self.key(dictionary), temperature)
+        values = self.value(dictionary)
+        return to_map((similarity.to(values.dtype) @ values).unflatten(1, x.shape[1:3])), similarity
+
+
+class ADR(nn.Module):
+    """Adaptive dictionary refinement: each dictionary token moves towards the pixels that chose it.
+
+    Paper: Transcending the Limit of Local Window (arXiv 2401.08209).
+
+    Equation: ``P = softmax over pixels of InstanceNorm(A^T);  D' = sigmoid(s) D + (1 - sigmoid(s)) P X``.
+    The norm's bias cancels in the softmax; it is kept because official checkpoints have it.
+
+    Shapes: the dictionary, (M, C) or (B, M, C), the similarity map (B, H W, M) and x (B, C, H, W), to the
+    new dictionary (B, M, C).
+
+    Cost: ``H W M C`` multiply-adds.
+
+    Residual: the old dictionary is part of the new one.
+
+    Args:
+        dim: Channels, C.
+        num_tokens: The dictionary's size, M.
+
+    Example:
+        >>> ADR(48)(torch.randn(64, 48), torch.rand(2, 35, 64), torch.randn(2, 48, 5, 7)).shape
+        torch.Size([2, 64, 48])
+    """
+
+    def __init__(
+        self, dim: int, *, num_tokens: int = 64, device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        check_int("dim", dim)
+        check_int("num_tokens", num_tokens)
+        factory = Factory(device=device, dtype=dtype)
+        self.dim = dim
+        self.norm_weight = nn.Parameter(torch.ones(num_tokens, **factory))
+        self.norm_bias = nn.Parameter(torch.zeros(num_tokens, **factory))
+        self.inertia = nn.Parameter(torch.zeros(num_tokens, 1, **factory))  # s
+
+    def forward(self, dictionary: Tensor, similarity: Tensor, x: Tensor) -> Tensor:
+        x = to_tokens(x, self.dim)
+        _check_dictionary(dictionary, x, len(self.inertia))
+        _check_similarity(similarity, x)
+        pooled = ops.pool_by_similarity(x.flatten(1, 2), similarity, self.norm_weight, self.norm_bias)
+        kept = self.inertia.sigmoid()
+        return kept * dictionary + (1 - kept) * pooled
+
+
+class ACMSA(ProjectedAttention):
+    """Adaptive category-based self-attention: pixels attend to like pixels, however far away.
+
+    Paper: Transcending the Limit of Local Window (arXiv 2401.08209).
+
+    Equation: a pixel's category is the argmax of its row of A. The pixels are sorted by category, then by
+    position, and cut into groups of ``g = min(H W, category_size)``. In each group,
+    ``y = softmax(t Q K^T) V Wo``, with one learned temperature t of at most 100. The official code breaks
+    ties as its device's unstable sort happens to; here the groups are the same everywhere.
+
+    Shapes: x (B, C, H, W) and the similarity map (B, H W, M), to (B, C, H, W).
+
+    Cost: ``4 H W C^2 + 2 H W C g`` multiply-adds for whole groups, and one sort.
+
+    Residual: none.
+
+    Args:
+        dim: Channels, C.
+        num_heads: As for `WindowAttention`.
+        category_size: The pixels in a group.
+        projected: As for `WindowAttention`.
+
+    Example:
+        >>> ACMSA(48)(torch.randn(1, 48, 20, 10), torch.rand(1, 200, 64)).shape
+        torch.Size([1, 48, 20, 10])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        num_heads: int | None = None,
+        category_size: int = 128,
+        projected: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        factory = Factory(device=device, dtype=dtype)
+        super().__init__(dim, num_heads, projected, factory)
+        check_int("category_size", category_size)
+        self.category_size = category_size
+        self.log_temperature = nn.Parameter(torch.full((1, 1), math.log(10), **factory))
+
+    def forward(self, x: Tensor, similarity: Tensor) -> Tensor:
+        x = to_tokens(x, self.in_dim)
+        _check_similarity(similarity, x)
+        q, k, v = self.split(x)
+        temperature = self.log_temperature.clamp(max=math.log(100)).exp().squeeze()
+        categories = ops.Categories(similarity.argmax(-1), self.category_size)
+        return to_map(self.proj(ops.attention(q * temperature, k, v, categories, scale=1.0).flatten(-2)))
+
+
+def _check_dictionary(dictionary: Tensor, x: Tensor, entries: int) -> None:
+    if dictionary.ndim not in (2, 3) or dictionary.shape[-2:] != (entries, x.shape[-1]):
+        raise ValueError(f"expected a dictionary of shape ({entries}, {x.shape[-1]}), not {tuple(dictionary.shape)}")
+
+
+def _check_similarity(similarity: Tensor, x: Tensor) -> None:
+    batch, pixels = x.shape[0], x.shape[1] * x.shape[2]
+    if similarity.shape[:-1] != (batch, pixels):
+        raise ValueError(f"expected a similarity map of shape ({batch}, {pixels}, M), not {tuple(similarity.shape)}")

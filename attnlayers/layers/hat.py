@@ -1,0 +1,289 @@
+"""The blocks of the hybrid attention transformer."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from timm.layers import DropPath, Mlp, SqueezeExcite
+from torch import Tensor, nn
+
+from .. import ops
+from ..checks import check_flags, check_int, check_number, floor, hidden_width
+from .layout import Device, Factory, channels_last, in_bands
+from .parts import LayerNorm2d, Stack, conv3x3, init_transformer
+from .window import OCA, WindowAttention
+
+
+class FeedForward(nn.Module):
+    """``MLP(LN(x))``."""
+
+    def __init__(self, dim: int, mlp_ratio: float, factory: Factory) -> None:
+        super().__init__()
+        self.norm = LayerNorm2d(dim, **factory)
+        self.mlp = Mlp(dim, hidden_width(dim, mlp_ratio), use_conv=True, **factory)
+        init_transformer(self.mlp)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return in_bands(lambda band: self.mlp(self.norm(band)), x)
+
+
+class CAB(nn.Module):
+    """The channel attention block: two convolutions, gated by their result's global mean.
+
+    Paper: Activating More Pixels in Image Super-Resolution Transformer (arXiv 2205.04437).
+
+    Equation: ``h = conv3x3(GELU(conv3x3(x)));  y = h * sigmoid(W2 ReLU(W1 mean(h)))``.
+
+    Shapes: (B, C, H, W) to the same.
+
+    Cost: ``18 H W C (C // compress_ratio)`` multiply-adds, and ``2 C (C // squeeze_factor)`` for the gate.
+
+    Residual: none.
+
+    Args:
+        dim: Channels, C.
+        compress_ratio: ``dim`` over the width between the convolutions.
+        squeeze_factor: ``dim`` over the gate's width. The default is 30, but with at least 6 channels,
+            since a narrower ReLU is often dead from the start.
+        use_gate: False for the ablation without the gate.
+
+    Example:
+        >>> CAB(64)(torch.randn(1, 64, 5, 7)).shape
+        torch.Size([1, 64, 5, 7])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        compress_ratio: float = 3,
+        squeeze_factor: float | None = None,
+        use_gate: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_int("dim", dim)
+        check_flags(use_gate=use_gate)
+        factory = Factory(device=device, dtype=dtype)
+        hidden = _narrowed(dim, "compress_ratio", compress_ratio)
+        squeezed = max(dim // 30, 6) if squeeze_factor is None else _narrowed(dim, "squeeze_factor", squeeze_factor)
+        self.compress = conv3x3(dim, hidden, factory)
+        self.expand = conv3x3(hidden, dim, factory)
+        self.gate = SqueezeExcite(dim, rd_channels=squeezed, **factory) if use_gate else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.gate(self.expand(F.gelu(self.compress(channels_last(x, self.compress.in_channels)))))
+
+
+def _narrowed(dim: int, name: str, ratio: float) -> int:
+    check_number(name, ratio, 1 / 16)
+    return max(1, floor(dim / ratio))
+
+
+class HAB(nn.Module):
+    """The hybrid attention block: window attention and channel attention side by side, then a perceptron.
+
+    Paper: Activating More Pixels in Image Super-Resolution Transformer (arXiv 2205.04437).
+
+    Equation: ``n = LN(x);  x = x + WindowAttention(n) + cab_weight CAB(n);  x = x + MLP(LN(x))``.
+
+    Shapes: (B, C, H, W) to the same.
+
+    Cost: that of `WindowAttention` and `CAB`, plus ``2 mlp_ratio H W C^2``.
+
+    Residual: it adds its own, around both parts.
+
+    Args:
+        dim: Channels, C.
+        num_heads: As for `WindowAttention`.
+        window_size: As for `WindowAttention`.
+        shift: As for `WindowAttention`.
+        mlp_ratio: The perceptron's width over ``dim``.
+        compress_ratio: As for `CAB`.
+        squeeze_factor: As for `CAB`.
+        cab_weight: The factor on the CAB's output.
+        use_cab: False for the ablation without the CAB.
+        use_gate: As for `CAB`.
+        drop_path: The chance, in training, that a sample skips the attention, and likewise the perceptron.
+
+    Example:
+        >>> HAB(64)(torch.randn(1, 64, 30, 21)).shape
+        torch.Size([1, 64, 30, 21])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        num_heads: int | None = None,
+        window_size: int = 16,
+        shift: bool = False,
+        mlp_ratio: float = 2.0,
+        compress_ratio: float = 3,
+        squeeze_factor: float | None = None,
+        cab_weight: float = 0.01,
+        use_cab: bool = True,
+        use_gate: bool = True,
+        drop_path: float = 0.0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_int("dim", dim)
+        check_number("cab_weight", cab_weight)
+        check_number("drop_path", drop_path, 0, 1)
+        check_flags(use_cab=use_cab)
+        factory = Factory(device=device, dtype=dtype)
+        self.norm = LayerNorm2d(dim, **factory)
+        self.attention = WindowAttention(dim, num_heads=num_heads, window_size=window_size, shift=shift, **factory)
+        self.cab: CAB | None = None
+        if use_cab:
+            self.cab = CAB(
+                dim,
+                compress_ratio=compress_ratio,
+                squeeze_factor=squeeze_factor,
+                use_gate=use_gate,
+                **factory,
+            )
+        self.cab_weight = cab_weight
+        self.feed_forward = FeedForward(dim, mlp_ratio, factory)
+        self.drop_path = DropPath(drop_path)
+
+    def forward(self, x: Tensor) -> Tensor:
+        n = self.norm(x)
+        x = ops.add(x, self.drop_path(self.attention(n)))
+        if self.cab is not None:
+            x = ops.add(x, self.cab(n), self.cab_weight)
+        return ops.add(x, self.drop_path(self.feed_forward(x)))
+
+
+class OCAB(nn.Module):
+    """The overlapping cross-attention block.
+
+    Paper: Activating More Pixels in Image Super-Resolution Transformer (arXiv 2205.04437).
+
+    Equation: ``x = x + OCA(LN(x));  x = x + MLP(LN(x))``.
+
+    Shapes: (B, C, H, W) to the same.
+
+    Cost: that of `OCA`, plus ``2 mlp_ratio H W C^2``.
+
+    Residual: it adds its own, around both parts.
+
+    Args:
+        dim: Channels, C.
+        num_heads: As for `OCA`.
+        window_size: As for `OCA`.
+        overlap_ratio: As for `OCA`.
+        mlp_ratio: The perceptron's width over ``dim``.
+
+    Example:
+        >>> OCAB(64)(torch.randn(1, 64, 30, 21)).shape
+        torch.Size([1, 64, 30, 21])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        num_heads: int | None = None,
+        window_size: int = 16,
+        overlap_ratio: float = 0.5,
+        mlp_ratio: float = 2.0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_int("dim", dim)
+        factory = Factory(device=device, dtype=dtype)
+        self.norm = LayerNorm2d(dim, **factory)
+        self.attention = OCA(dim, num_heads=num_heads, window_size=window_size, overlap_ratio=overlap_ratio, **factory)
+        self.feed_forward = FeedForward(dim, mlp_ratio, factory)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = ops.add(x, self.attention(self.norm(x)))
+        return ops.add(x, self.feed_forward(x))
+
+
+class RHAG(nn.Module):
+    """The residual hybrid attention group.
+
+    Paper: Activating More Pixels in Image Super-Resolution Transformer (arXiv 2205.04437).
+
+    Equation: ``y = x + conv3x3(OCAB(HABs(x)))``. Every second HAB is shifted, the first not.
+
+    Shapes: (B, C, H, W) to the same.
+
+    Cost: that of its blocks, plus ``9 H W C^2``.
+
+    Residual: it adds its own.
+
+    Args:
+        dim: Channels, C.
+        depth: The number of HABs.
+        num_heads: As for `HAB`.
+        window_size: As for `HAB`.
+        shift: False shifts no window.
+        overlap_ratio: As for `OCAB`.
+        mlp_ratio: As for `HAB`.
+        compress_ratio: As for `CAB`.
+        squeeze_factor: As for `CAB`.
+        cab_weight: As for `HAB`.
+        use_cab: As for `HAB`.
+        use_gate: As for `CAB`.
+        use_ocab: False for the ablation without the OCAB.
+        drop_path: One rate, or one for each HAB.
+
+    Example:
+        >>> RHAG(64, depth=2)(torch.randn(1, 64, 30, 21)).shape
+        torch.Size([1, 64, 30, 21])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        depth: int = 6,
+        num_heads: int | None = None,
+        window_size: int = 16,
+        shift: bool = True,
+        overlap_ratio: float = 0.5,
+        mlp_ratio: float = 2.0,
+        compress_ratio: float = 3,
+        squeeze_factor: float | None = None,
+        cab_weight: float = 0.01,
+        use_cab: bool = True,
+        use_gate: bool = True,
+        use_ocab: bool = True,
+        drop_path: float | Sequence[float] = 0.0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_int("depth", depth)
+        check_flags(shift=shift, use_ocab=use_ocab)
+        rates = drop_path if isinstance(drop_path, Sequence) else [drop_path] * depth
+        if len(rates) != depth:
+            raise ValueError(f"drop_path must be one rate or {depth}, not {len(rates)}")
+        factory = Factory(device=device, dtype=dtype)
+        both: dict = {"num_heads": num_heads, "window_size": window_size, "mlp_ratio": mlp_ratio, **factory}
+        self.blocks = Stack(
+            HAB(
+                dim,
+                shift=shift and index % 2 == 1,
+                compress_ratio=compress_ratio,
+                squeeze_factor=squeeze_factor,
+                cab_weight=cab_weight,
+                use_cab=use_cab,
+                use_gate=use_gate,
+                drop_path=rate,
+                **both,
+            )
+            for index, rate in enumerate(rates)
+        )
+        self.overlap = Stack([OCAB(dim, overlap_ratio=overlap_ratio, **both)] if use_ocab else [])
+        self.conv = conv3x3(dim, dim, factory)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.add(x, self.conv(self.overlap(self.blocks(x))))

@@ -1,0 +1,164 @@
+"""Multi-level axial window attention, and MLAAN's block."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from ..checks import check_choice, check_int, resolve_heads
+from .additive import AdditiveHeads
+from .layout import Device, Factory, to_map, to_tokens
+from .parts import LayerNorm2d, Linear
+from .shift import FEM
+
+
+class SoftmaxHeads(nn.Module):
+    """The heads of dot-product attention, before the output projection: (B, H, W, C) to the same."""
+
+    def __init__(self, dim: int, groups: ops.HeadGroups, factory: Factory) -> None:
+        super().__init__()
+        self.groups = groups
+        self.num_heads = sum(count for count, _ in groups)
+        self.qkv = Linear(dim, 3 * dim, **factory)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.num_heads, -1)).unbind(-3)
+        return ops.map_heads(ops.attention, self.groups, q, k, v).flatten(-2)
+
+
+KERNELS = {"softmax": SoftmaxHeads, "additive": AdditiveHeads}
+
+
+def split_heads(dim: int, num_heads: int | None, head_split: Sequence[int] | None) -> tuple[int, ...]:
+    """How many heads attend within rows, columns and windows."""
+    if head_split is None:
+        quarter = resolve_heads(dim, num_heads, usual=8, multiple=4) // 4
+        return quarter, quarter, 2 * quarter
+    if not isinstance(head_split, Sequence) or len(head_split) != 3:
+        raise ValueError(f"head_split must be three head counts (rows, columns, windows), not {head_split!r}")
+    for count in head_split:
+        check_int("each count of head_split", count, 0)
+    if num_heads not in (None, sum(head_split)):
+        raise ValueError(f"head_split={head_split} needs num_heads={sum(head_split)}, not {num_heads}")
+    resolve_heads(dim, sum(head_split), usual=8)
+    return tuple(head_split)
+
+
+class MLAW(nn.Module):
+    """Multi-level axial window attention: each pixel sees its row, its column and its window.
+
+    Paper: Lightweight Single Image Super-Resolution with Multi-Level Axial Additive Network.
+
+    Equation: ``y = concat(row heads, column heads, window heads) Wo``. Within its row, column or M x M
+    window, a head of width d computes ``softmax(Q K^T / sqrt(d)) V``, or else `EAA`'s additive attention.
+
+    Shapes: (B, C, H, W) to the same. Windows that the border cuts are smaller; nothing is padded.
+
+    Cost: with the default split and whole windows, ``4 H W C^2 + H W C (H/2 + W/2 + M^2)`` multiply-adds
+    for the softmax kernel, and ``3 H W C^2 + H W C d`` for the additive one. Memory is linear in the pixels.
+
+    Residual: none.
+
+    Args:
+        dim: Channels, C.
+        num_heads: Must divide ``dim``, and without ``head_split`` be a multiple of 4. The default is the
+            nearest to 8 that leaves heads 4 or more wide.
+        window_size: The side of a window, M.
+        kernel: ``"softmax"`` or ``"additive"``.
+        head_split: Head counts for (rows, columns, windows). The default is a quarter, a quarter and half.
+
+    Example:
+        >>> MLAW(64, kernel="additive")(torch.randn(1, 64, 30, 21)).shape
+        torch.Size([1, 64, 30, 21])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        num_heads: int | None = None,
+        window_size: int = 8,
+        kernel: str = "softmax",
+        head_split: Sequence[int] | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_int("window_size", window_size)
+        check_choice("kernel", kernel, KERNELS)
+        factory = Factory(device=device, dtype=dtype)
+        self.head_split = split_heads(dim, num_heads, head_split)
+        self.num_heads = sum(self.head_split)
+        self.window_size = window_size
+        groups = zip(self.head_split, (ops.ROWS, ops.COLUMNS, ops.windows(window_size)), strict=True)
+        self.heads = KERNELS[kernel](dim, [(count, tiles) for count, tiles in groups if count], factory)
+        self.proj = Linear(dim, dim, **factory)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return to_map(self.proj(self.heads(to_tokens(x, self.proj.in_features))))
+
+    def extra_repr(self) -> str:
+        return f"head_split={self.head_split}, window_size={self.window_size}"
+
+
+class MLAAB(nn.Module):
+    """The multi-level axial attention block: local features, then `MLAW`.
+
+    Paper: Lightweight Single Image Super-Resolution with Multi-Level Axial Additive Network.
+
+    Equation: ``x = x + FEM(LN(x));  x = x + MLAW(LN(x))``.
+
+    Shapes: (B, C, H, W) to the same.
+
+    Cost: that of `FEM` plus that of `MLAW`.
+
+    Residual: it adds its own, around both parts.
+
+    Args:
+        dim: Channels, C.
+        num_heads: As for `MLAW`.
+        window_size: As for `MLAW`.
+        kernel: As for `MLAW`, or ``"none"`` for the ablation without attention.
+        head_split: As for `MLAW`.
+        mlp_ratio: As for `FEM`.
+
+    Example:
+        >>> MLAAB(64)(torch.randn(1, 64, 30, 21)).shape
+        torch.Size([1, 64, 30, 21])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        num_heads: int | None = None,
+        window_size: int = 8,
+        kernel: str = "softmax",
+        head_split: Sequence[int] | None = None,
+        mlp_ratio: float = 2.0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_int("dim", dim)
+        check_int("window_size", window_size)
+        check_choice("kernel", kernel, [*KERNELS, "none"])
+        factory = Factory(device=device, dtype=dtype)
+        self.norm1 = LayerNorm2d(dim, **factory)
+        self.fem = FEM(dim, mlp_ratio=mlp_ratio, **factory)
+        self.attention: MLAW | None = None
+        if kernel != "none":
+            self.norm2 = LayerNorm2d(dim, **factory)
+            self.attention = MLAW(
+                dim,
+                num_heads=num_heads,
+                window_size=window_size,
+                kernel=kernel,
+                head_split=head_split,
+                **factory,
+            )
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = ops.add(x, self.fem(self.norm1(x)))
+        return x if self.attention is None else ops.add(x, self.attention(self.norm2(x)))

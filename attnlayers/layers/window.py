@@ -1,0 +1,154 @@
+"""Attention within windows, plain, shifted or overlapping, with a learned relative position bias."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from ..checks import check_flags, check_int, check_number, floor, resolve_heads
+from .layout import Device, Factory, to_map, to_tokens
+from .parts import Linear, init_normal, init_transformer
+
+MAX_WINDOW = 64  # a window's bias has side^4 values a head
+
+
+class ProjectedAttention(nn.Module):
+    """What dot-product attention layers share: the projections to q, k and v, and from the heads."""
+
+    def __init__(self, dim: int, num_heads: int | None, projected: bool, factory: Factory) -> None:
+        super().__init__()
+        check_flags(projected=projected)
+        self.num_heads = default_heads(dim, num_heads)
+        self.in_dim = 3 * dim if projected else dim
+        self.qkv = nn.Identity() if projected else Linear(dim, 3 * dim, **factory)
+        self.proj = Linear(dim, dim, **factory)
+        init_transformer(self)
+
+    def split(self, x: Tensor) -> tuple[Tensor, ...]:
+        """From (B, H, W, C) to q, k and v, each (B, H, W, heads, d)."""
+        return self.qkv(x).unflatten(-1, (3, self.num_heads, -1)).unbind(-3)
+
+
+def default_heads(dim: int, num_heads: int | None) -> int:
+    """HAT's and ATD's head counts at their own widths: 4 up to 128 channels, 6 up to 256, then 32 wide."""
+    check_int("dim", dim)
+    return resolve_heads(dim, num_heads, usual=4 if dim <= 128 else 6 if dim < 256 else dim / 32)
+
+
+def _bias_table(side: int, num_heads: int, factory: Factory) -> nn.Parameter:
+    table = nn.Parameter(torch.empty(side**2, num_heads, **factory))
+    init_normal(table, 0.02)
+    return table
+
+
+class WindowAttention(ProjectedAttention):
+    """Multi-head self-attention within M x M windows, optionally shifted.
+
+    Paper: Activating More Pixels in Image Super-Resolution Transformer (arXiv 2205.04437), after Swin.
+
+    Equation: ``y = softmax(Q K^T / sqrt(d) + B) V Wo`` in each window, where B is looked up by relative
+    position in a table of ``(2M - 1)^2`` rows.
+
+    Shapes: (B, C, H, W) to the same. Windows that the border cuts are smaller; nothing is padded.
+
+    Cost: ``4 H W C^2 + 2 H W C M^2`` multiply-adds for whole windows.
+
+    Residual: none.
+
+    Args:
+        dim: Channels, C.
+        num_heads: Must divide ``dim``. The default is 4 up to 128 channels, 6 below 256, then one for each
+            32 channels, or the nearest count that divides ``dim``.
+        window_size: The side of a window, M.
+        shift: Move the grid of windows down and right by ``M // 2``.
+        projected: The input is already q, k and v, as (B, 3 C, H, W), so that layers can share them.
+
+    Example:
+        >>> WindowAttention(64, shift=True)(torch.randn(1, 64, 30, 21)).shape
+        torch.Size([1, 64, 30, 21])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        num_heads: int | None = None,
+        window_size: int = 16,
+        shift: bool = False,
+        projected: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        factory = Factory(device=device, dtype=dtype)
+        super().__init__(dim, num_heads, projected, factory)
+        check_int("window_size", window_size, 1, MAX_WINDOW)
+        check_flags(shift=shift)
+        self.windows = ops.windows(window_size, window_size // 2 if shift else 0)
+        self.bias_table = _bias_table(2 * window_size - 1, self.num_heads, factory)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return to_map(ops.in_bands_of_tiles(self._attend, to_tokens(x, self.in_dim), self.windows))
+
+    def _attend(self, x: Tensor, windows: ops.Tiles) -> Tensor:
+        q, k, v = self.split(x)
+        return self.proj(ops.attention(q, k, v, windows, self.bias_table).flatten(-2))
+
+    def extra_repr(self) -> str:
+        return f"num_heads={self.num_heads}, window_size={self.windows.height}, shift={self.windows.top > 0}"
+
+
+class OCA(ProjectedAttention):
+    """Overlapping cross-attention: each window's queries see a larger window of keys.
+
+    Paper: Activating More Pixels in Image Super-Resolution Transformer (arXiv 2205.04437).
+
+    Equation: ``y = softmax(Q K^T / sqrt(d) + B) V Wo``, with Q from an M x M window, and K and V from the
+    window of side ``Mo = M + int(overlap_ratio M)`` around it. Beyond the map, K and V are zero.
+
+    Shapes: (B, C, H, W) to the same.
+
+    Cost: ``4 H W C^2 + 2 H W C Mo^2`` multiply-adds for whole windows.
+
+    Residual: none.
+
+    Args:
+        dim: Channels, C.
+        num_heads: As for `WindowAttention`.
+        window_size: The side of a window of queries, M.
+        overlap_ratio: ``Mo - M`` must come out even, so that both windows have one centre.
+
+    Example:
+        >>> OCA(64)(torch.randn(1, 64, 30, 21)).shape
+        torch.Size([1, 64, 30, 21])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        num_heads: int | None = None,
+        window_size: int = 16,
+        overlap_ratio: float = 0.5,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        factory = Factory(device=device, dtype=dtype)
+        super().__init__(dim, num_heads, False, factory)
+        check_int("window_size", window_size, 1, MAX_WINDOW)
+        check_number("overlap_ratio", overlap_ratio, 0, 8)
+        extra = floor(overlap_ratio * window_size)
+        if extra % 2:
+            near = " or ".join(f"{math.ceil(1000 * n / window_size) / 1000:g}" for n in (extra - 1, extra + 1))
+            raise ValueError(
+                f"overlap_ratio={overlap_ratio} widens window_size={window_size} by an odd {extra}; use {near}"
+            )
+        self.windows = ops.Overlapping(window_size, extra // 2)
+        self.bias_table = _bias_table(2 * window_size + extra - 1, self.num_heads, factory)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.split(to_tokens(x, self.in_dim))
+        return to_map(self.proj(ops.attention(q, k, v, self.windows, self.bias_table).flatten(-2)))
+
+    def extra_repr(self) -> str:
+        return f"num_heads={self.num_heads}, window_size={self.windows.size}, reach={self.windows.reach}"

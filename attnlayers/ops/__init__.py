@@ -1,0 +1,43 @@
+"""Stateless attention maths on channels-last tensors: maps are (B, H, W, C), or (B, H, W, heads, d)."""
+
+from .additive import additive_context, headwise_linear
+from .attention import attention
+from .bands import in_bands, in_bands_of_tiles
+from .dictionary import cosine_attention, pool_by_similarity
+from .neighbourhoods import (
+    COLUMNS,
+    ROWS,
+    WHOLE,
+    Categories,
+    HeadGroups,
+    Overlapping,
+    Tiles,
+    map_heads,
+    windows,
+)
+from .pointwise import add, linear, unit_norm, without_autocast
+from .shift import shift_linear
+
+__all__ = [
+    "COLUMNS",
+    "ROWS",
+    "WHOLE",
+    "Categories",
+    "HeadGroups",
+    "Overlapping",
+    "Tiles",
+    "add",
+    "additive_context",
+    "attention",
+    "cosine_attention",
+    "headwise_linear",
+    "in_bands",
+    "in_bands_of_tiles",
+    "linear",
+    "map_heads",
+    "pool_by_similarity",
+    "shift_linear",
+    "unit_norm",
+    "windows",
+    "without_autocast",
+]

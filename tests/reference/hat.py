@@ -1,0 +1,82 @@
+import torch
+
+from .basics import (
+    conv,
+    dot_product,
+    gelu,
+    groups_by,
+    has,
+    layer_norm,
+    like,
+    linear,
+    part,
+    pointwise,
+    split_qkv,
+    ungroup,
+)
+
+
+def _bias(table, query_rows, query_columns, key_rows, key_columns, queries, keys):
+    dy, dx = query_rows[:, None] - key_rows, query_columns[:, None] - key_columns
+    return table[(dy + keys - 1) * (queries + keys - 1) + dx + keys - 1].permute(2, 0, 1)
+
+
+def window_attention(p, x, num_heads, window_size, shift):
+    m, width = window_size, x.shape[3]
+    offset = m // 2 if shift else 0
+    q, k, v = split_qkv(p, x, num_heads)
+    groups = groups_by(x, lambda row, column: ((row - offset) // m, (column - offset) // m))
+    results = []
+    for group in groups:
+        place = (group // width, group % width)
+        bias = _bias(p["bias_table"], *place, *place, m, m)
+        results.append(dot_product(q[:, group], k[:, group], v[:, group], q.shape[-1] ** -0.5, bias))
+    return like(linear(p, "proj", ungroup(results, groups).flatten(2)), x)
+
+
+def oca(p, x, num_heads, window_size, overlap_ratio):
+    m, (height, width) = window_size, x.shape[2:]
+    side = m + int(overlap_ratio * m)
+    q, k, v = split_qkv(p, x, num_heads)
+    key_rows, key_columns = torch.arange(side**2) // side, torch.arange(side**2) % side
+    groups = groups_by(x, lambda row, column: (row // m, column // m))
+    results = []
+    for group in groups:
+        top, left = group[0] // width, group[0] % width
+        rows, columns = top + key_rows - (side - m) // 2, left + key_columns - (side - m) // 2
+        inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
+        keys, values = (t[:, (rows * width + columns) * inside] * inside[:, None, None] for t in (k, v))
+        bias = _bias(p["bias_table"], group // width - top, group % width - left, key_rows, key_columns, m, side)
+        results.append(dot_product(q[:, group], keys, values, q.shape[-1] ** -0.5, bias))
+    return like(linear(p, "proj", ungroup(results, groups).flatten(2)), x)
+
+
+def cab(p, x):
+    h = conv(p, "expand", gelu(conv(p, "compress", x)))
+    if not has(p, "gate"):
+        return h
+    return h * pointwise(p, "gate.fc2", pointwise(p, "gate.fc1", h.mean((2, 3), keepdim=True)).relu()).sigmoid()
+
+
+def _feed_forward(p, x):
+    hidden = gelu(pointwise(p, "feed_forward.mlp.fc1", layer_norm(p, "feed_forward.norm", x)))
+    return x + pointwise(p, "feed_forward.mlp.fc2", hidden)
+
+
+def hab(p, x, cab_weight=0.01, **window):
+    n = layer_norm(p, "norm", x)
+    x = x + window_attention(part(p, "attention"), n, **window)
+    return _feed_forward(p, x + cab_weight * cab(part(p, "cab"), n) if has(p, "cab") else x)
+
+
+def ocab(p, x, **window):
+    return _feed_forward(p, x + oca(part(p, "attention"), layer_norm(p, "norm", x), **window))
+
+
+def rhag(p, x, depth, overlap_ratio, **window):
+    h = x
+    for index in range(depth):
+        h = hab(part(p, f"blocks.{index}"), h, shift=index % 2 == 1, **window)
+    if has(p, "overlap"):
+        h = ocab(part(p, "overlap.0"), h, overlap_ratio=overlap_ratio, **window)
+    return x + conv(p, "conv", h)
