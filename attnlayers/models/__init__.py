@@ -1,0 +1,1 @@
+"""Networks assembled from the public layers. Import them from ``attnlayers``."""

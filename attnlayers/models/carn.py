@@ -1,0 +1,108 @@
+"""The cascading residual network."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from ..checks import check_divides, check_flags, check_int
+from ..layers.cascade import CascadingBlock, EfficientResidualBlock, ResidualBlock
+from ..layers.layout import Device, Factory, channels_last, in_bands
+from ..layers.parts import Stack
+from .network import MAX_SCALE, Network, Tiling, mean_colour
+from .upsamplers import ImageConv, ShuffleRounds
+
+
+class CARN(Network):
+    """The network of "Fast, Accurate, and Lightweight Super-Resolution with Cascading Residual Network".
+
+    A cascade of cascades of residual blocks (arXiv 1803.08664). One model holds an upsampler for each of
+    its ``scales``: ``net(image)`` uses ``scale``, and ``net(image, scale=2)`` another.
+
+    Args:
+        scale: The default enlargement; 1 restores without enlarging.
+        in_chans: The image's channels.
+        dim: The width of the features.
+        scales: Left out, 2, 3 and 4 if ``scale`` is one of them, and otherwise ``scale`` alone.
+        depth: The steps of each cascade.
+        efficient: Use `EfficientResidualBlock`, as CARN-M does.
+        groups: Of the efficient blocks' and the upsamplers' convolutions.
+        shared: One unit serves all steps of a local cascade, as in CARN-M.
+        local_cascade: False for the ablation that chains the residual blocks.
+        global_cascade: False for the ablation that chains the cascading blocks.
+
+    Example:
+        >>> CARN()(torch.rand(1, 3, 10, 13), scale=3).shape
+        torch.Size([1, 3, 30, 39])
+    """
+
+    def __init__(
+        self,
+        *,
+        scale: int = 4,
+        in_chans: int = 3,
+        dim: int = 64,
+        scales: Sequence[int] | None = None,
+        depth: int = 3,
+        efficient: bool = False,
+        groups: int = 1,
+        shared: bool = False,
+        local_cascade: bool = True,
+        global_cascade: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if scales is None:
+            scales = [2, 3, 4] if scale in (2, 3, 4) else [scale]
+        if not isinstance(scales, Sequence):
+            raise ValueError(f"scales must be a list of integers, not {scales!r}")
+        for each in scales:
+            check_int("scale", each, 1, MAX_SCALE)
+        check_int("dim", dim)
+        check_int("depth", depth, 1, 16)
+        check_divides("groups", groups, dim)
+        check_flags(efficient=efficient, local_cascade=local_cascade, global_cascade=global_cascade)
+        super().__init__(
+            scale=scale,
+            in_chans=in_chans,
+            dim=dim,
+            scales=sorted(set(scales)),
+            depth=depth,
+            efficient=efficient,
+            groups=groups,
+            shared=shared,
+            local_cascade=local_cascade,
+            global_cascade=global_cascade,
+        )
+        self._check_scale(scale)
+        factory = Factory(device=device, dtype=dtype)
+        unit = partial(EfficientResidualBlock, groups=groups) if efficient else ResidualBlock
+        block = partial(CascadingBlock, unit=unit, depth=depth, shared=shared, cascade=local_cascade)
+        self.head = ImageConv(in_chans, dim, factory)
+        self.body = CascadingBlock(dim, unit=block, depth=depth, cascade=global_cascade, **factory)
+        self.upsamplers = nn.ModuleDict(
+            {f"x{each}": ShuffleRounds(dim, each, factory, groups, relu=True) for each in self.settings["scales"]}
+        )
+        self.tail = ImageConv(dim, in_chans, factory)
+
+    def block_stacks(self) -> list[Stack]:
+        return [self.body.units]  # whole cascades, since their fusions keep more memory than their units
+
+    def tiling(self) -> Tiling:
+        dim, depth = self.settings["dim"], self.settings["depth"]
+        reach = 2 * depth**2 + 3  # with this margin dropped, tiles equal the whole image
+        floats = dim * (4 * depth + 8 + self.scale**2)
+        return Tiling(max(384, 8 * reach), 1, overlap=2 * reach + 2, margin=reach, floats_per_pixel=floats)
+
+    def forward(self, image: Tensor, scale: int | None = None) -> Tensor:
+        scale = self.scale if scale is None else scale
+        self.check_image(image)
+        self._check_scale(scale)
+        mean, upsampler = mean_colour(image), self.upsamplers[f"x{scale}"]
+        features = self.body(self.head(channels_last(image - mean, self.in_chans)))
+        return (in_bands(lambda band: self.tail(upsampler(band)), features, halo=2) + mean).contiguous()
+
+    def _check_scale(self, scale: int) -> None:
+        if scale not in self.settings["scales"]:
+            raise ValueError(f"scale={scale} is not among this model's scales, {self.settings['scales']}")

@@ -1,0 +1,94 @@
+"""The multi-level axial additive network."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..checks import check_int
+from ..layers.layout import Device, Factory, channels_last
+from ..layers.mlaw import MLAAB, split_heads
+from ..layers.parts import Stack
+from .network import MAX_DEPTH, Network, Tiling
+from .upsamplers import DirectUpsampler, ImageConv
+
+
+class MLAAN(Network):
+    """The network of "Lightweight Single Image Super-Resolution with Multi-Level Axial Additive Network".
+
+    ``s = conv3x3(image - 1/2);  out = shuffle(conv3x3(MLAABs(s) + s)) + bicubic(image)``
+
+    The paper gives no width, head count or window size. Those, the centring of the input and the bicubic
+    term are our choices.
+
+    Args:
+        scale: The enlargement; 1 restores without enlarging.
+        in_chans: The image's channels.
+        dim: The width of the features.
+        depth: The number of blocks.
+        num_heads: As for `MLAW`.
+        window_size: As for `MLAW`.
+        kernel: ``"additive"``, ``"softmax"`` or ``"none"``.
+        head_split: As for `MLAW`.
+        mlp_ratio: As for `FEM`.
+
+    Example:
+        >>> MLAAN(scale=3, depth=2)(torch.rand(1, 3, 10, 13)).shape
+        torch.Size([1, 3, 30, 39])
+    """
+
+    def __init__(
+        self,
+        *,
+        scale: int = 4,
+        in_chans: int = 3,
+        dim: int = 64,
+        depth: int = 24,
+        num_heads: int | None = None,
+        window_size: int = 8,
+        kernel: str = "additive",
+        head_split: Sequence[int] | None = None,
+        mlp_ratio: float = 2.0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        check_int("depth", depth, 1, MAX_DEPTH)
+        split = split_heads(dim, num_heads, head_split)
+        block: dict = {
+            "dim": dim,
+            "num_heads": sum(split),
+            "window_size": window_size,
+            "kernel": kernel,
+            "head_split": list(split),
+            "mlp_ratio": mlp_ratio,
+        }
+        super().__init__(scale=scale, in_chans=in_chans, depth=depth, **block)
+        factory = Factory(device=device, dtype=dtype)
+        blocks = [MLAAB(**block, **factory) for _ in range(depth)]
+        self.head = ImageConv(in_chans, dim, factory)
+        self.blocks = Stack(blocks)
+        self.tail = DirectUpsampler(dim, in_chans, scale, factory)
+
+        # Start close to bicubic, with blocks close to the identity.
+        _shrink(self.tail, 0.02)
+        for each in blocks:
+            _shrink(each.fem.reduce, 0.1)
+            if each.attention is not None:
+                _shrink(each.attention.proj, 0.1)
+
+    def tiling(self) -> Tiling:
+        floats = int(self.settings["dim"] * (16 + 3 * self.settings["mlp_ratio"])) + 4 * self.tail.out_channels
+        return Tiling(256, self.settings["window_size"], overlap=24, margin=6, floats_per_pixel=floats)
+
+    def forward(self, image: Tensor) -> Tensor:
+        self.check_image(image)
+        shallow = self.head(channels_last(image - 0.5, self.in_chans))
+        base = F.interpolate(image.to(shallow.dtype).contiguous(), scale_factor=self.scale, mode="bicubic")
+        return base + self.tail(self.blocks(shallow) + shallow)
+
+
+@torch.no_grad()
+def _shrink(module: nn.Module, factor: float) -> None:
+    for parameter in module.parameters():
+        parameter.mul_(factor)

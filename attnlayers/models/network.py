@@ -1,0 +1,78 @@
+"""What every super-resolution network has in common."""
+
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..checks import check_int
+from ..layers.parts import Stack
+
+MAX_SCALE = 16
+MAX_DEPTH = 256
+RGB_MEAN = (0.4488, 0.4371, 0.4040)  # of DIV2K
+
+
+class Tiling(NamedTuple):
+    """How to cut a large image for a network. Lengths are in input pixels."""
+
+    tile: int  # the default side of a tile
+    multiple: int  # tiles start at multiples of this, so that their windows are the whole image's
+    overlap: int  # shared by neighbouring tiles
+    margin: int  # the outermost part of the overlap, which is dropped; the rest is blended
+    floats_per_pixel: int  # a bound on the working memory of inference
+
+
+class Network(nn.Module):
+    """A network from (B, ``in_chans``, H, W) in [0, 1] to an image ``scale`` times as high and wide.
+
+    ``settings`` holds every constructor argument but the device and the dtype, and is what gets saved.
+    """
+
+    def __init__(self, *, scale: int, in_chans: int, **settings: Any) -> None:
+        super().__init__()
+        check_int("scale", scale, 1, MAX_SCALE)
+        check_int("in_chans", in_chans)
+        self.settings = {"scale": scale, "in_chans": in_chans, **settings}
+
+    @property
+    def scale(self) -> int:
+        return self.settings["scale"]
+
+    @property
+    def in_chans(self) -> int:
+        return self.settings["in_chans"]
+
+    @classmethod
+    def setting_names(cls) -> list[str]:
+        return [name for name in inspect.signature(cls).parameters if name not in ("device", "dtype")]
+
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        """Recompute each block in the backward pass, and keep only its input: less memory, more time."""
+        for stack in self.block_stacks():
+            stack.grad_checkpointing = enable
+
+    def repeated_blocks(self) -> list[nn.Module]:
+        """The blocks that hold nearly all the work: what is compiled, and what Muon optimises."""
+        return [block for stack in self.block_stacks() for block in stack]
+
+    def block_stacks(self) -> list[Stack]:
+        """The stacks that hold those blocks."""
+        return [module for module in self.modules() if isinstance(module, Stack)]
+
+    def tiling(self) -> Tiling:
+        raise NotImplementedError
+
+    def check_image(self, image: Tensor) -> None:
+        if image.ndim != 4 or image.shape[1] != self.in_chans or 0 in image.shape[2:]:
+            raise ValueError(f"expected images of shape (B, {self.in_chans}, H, W), not {tuple(image.shape)}")
+        if not image.is_floating_point():
+            raise ValueError(f"expected floating-point images in [0, 1], not {image.dtype}")
+
+
+def mean_colour(image: Tensor) -> Tensor | float:
+    """What the official networks subtract: DIV2K's mean, rounded to float32, from RGB images alone."""
+    if image.shape[1] != 3:
+        return 0.0
+    return torch.tensor(RGB_MEAN, dtype=torch.float32, device=image.device).to(image.dtype)[:, None, None]

@@ -1,0 +1,76 @@
+"""The frame that HAT and ATD share: padding, head, groups of blocks, long skip and tail."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..checks import check_choice, check_flags, check_int, check_number
+from ..layers.layout import Factory, channels_last
+from ..layers.parts import LayerNorm2d, conv3x3
+from ..layers.window import default_heads
+from .network import MAX_DEPTH, Network, Tiling, mean_colour
+from .upsamplers import ClassicalUpsampler, DirectUpsampler, ImageConv
+
+UPSAMPLERS = ("classical", "direct", "residual")
+
+
+def per_group(dim: int, depths: Sequence[int], num_heads: int | Sequence[int] | None) -> dict[str, list[int]]:
+    """The settings ``depths`` and ``num_heads``, checked, with one entry for each group."""
+    if not isinstance(depths, Sequence) or not depths:
+        raise ValueError(f"depths must list the number of blocks in each group, not {depths!r}")
+    for depth in depths:
+        check_int("each of depths", depth)
+    check_int("the sum of depths", sum(depths), 1, MAX_DEPTH)
+    heads = num_heads if isinstance(num_heads, Sequence) else [num_heads] * len(depths)
+    if len(heads) != len(depths):
+        raise ValueError(f"num_heads must be one count or {len(depths)}, not {num_heads!r}")
+    return {"depths": list(depths), "num_heads": [default_heads(dim, count) for count in heads]}
+
+
+class Transformer(Network):
+    """``s = conv3x3(image);  out = tail(conv3x3(LN(groups(LN(s)))) + s)``, on the padded, centred image."""
+
+    def __init__(self, groups: Iterable[nn.Module], factory: Factory, **settings: Any) -> None:
+        super().__init__(**settings)
+        dim, upsampler = settings["dim"], settings["upsampler"]
+        check_choice("upsampler", upsampler, UPSAMPLERS)
+        check_number("img_range", settings["img_range"], 1e-6)
+        check_flags(subtract_mean=settings["subtract_mean"])
+        if upsampler == "residual" and self.scale != 1:
+            raise ValueError(f"upsampler='residual' does not enlarge, so it needs scale=1, not {self.scale}")
+        self.head = ImageConv(self.in_chans, dim, factory)
+        self.norm_in = LayerNorm2d(dim, **factory)
+        self.groups = nn.Sequential(*groups)
+        self.norm_out = LayerNorm2d(dim, **factory)
+        self.conv = conv3x3(dim, dim, factory)
+        tail: Callable[..., nn.Module] = ClassicalUpsampler if upsampler == "classical" else DirectUpsampler
+        self.tail = tail(dim, self.in_chans, self.scale, factory)
+
+    def mirrored(self, positions: Tensor, length: int) -> Tensor:
+        """For positions along a padded axis, the image's positions that fill them."""
+        raise NotImplementedError
+
+    def tiling(self) -> Tiling:
+        dim, window = self.settings["dim"], self.settings["window_size"]
+        floats = int(dim * (20 + 2 * self.settings["mlp_ratio"])) + 5 * self.settings.get("num_tokens", 0)
+        return Tiling(256, window, overlap=32, margin=8, floats_per_pixel=floats + 24 * self.scale**2)
+
+    def forward(self, image: Tensor) -> Tensor:
+        self.check_image(image)
+        height, width = image.shape[2:]
+        mean = mean_colour(image) if self.settings["subtract_mean"] else 0.0
+        x = (self._padded(image) - mean) * self.settings["img_range"]
+        shallow = self.head(channels_last(x, self.in_chans))
+        out = self.tail(self.conv(self.norm_out(self.groups(self.norm_in(shallow)))) + shallow)
+        if self.settings["upsampler"] == "residual":
+            out = out + x
+        return (out[..., : height * self.scale, : width * self.scale] / self.settings["img_range"] + mean).contiguous()
+
+    def _padded(self, image: Tensor) -> Tensor:
+        for axis in (2, 3):
+            length = image.shape[axis]
+            positions = torch.arange(length + -length % self.settings["window_size"], device=image.device)
+            image = image.index_select(axis, self.mirrored(positions, length))
+        return image

@@ -1,0 +1,95 @@
+"""The catalogue of trained weights. It imports no torch, so that listing it is instant."""
+
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from ..models.variants import VARIANTS
+from .sources import Bundled, HubFile, WebFile
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Scores are PSNR in dB by set: ``measured`` with ``attnlayers eval``, ``published`` by the authors."""
+
+    source: Bundled | HubFile | WebFile
+    sha256: str
+    scale: int
+    parameters: int
+    licence: str
+    degradation: str = "bicubic"
+    measured: dict[str, float] = field(default_factory=dict)
+    published: dict[str, float] = field(default_factory=dict)
+
+
+def _sets(*scores: float) -> dict[str, float]:
+    return dict(zip(("Set5", "Set14", "B100", "Urban100", "Manga109"), scores, strict=False))
+
+
+# The authors of HAT publish on Google Drive. These two mirrors are third parties'.
+_ACLY = ("Acly/hat", "8403819bcbf5959d54c72383f0725f2525472d30")
+_SINGH = ("jaideepsingh/upscale_models", "867e7c0ad519aba5d36b5bb4ef4a4a91781914c4")
+_CARN_M = (
+    WebFile(
+        "https://raw.githubusercontent.com/nmhkahn/CARN-pytorch/"
+        "40d3514f81cccd680d846cd5ab07af35f2c8e0e2/checkpoint/carn_m.pth"
+    ),
+    "d48a759a84509351facb6b7c6d5bd6edec98b98519b8c464ee4ab44d2ba964ff",
+)
+
+CATALOGUE = {
+    "mlaan-x4": Entry(
+        Bundled("mlaan-x4"),
+        "88e937c69f3585ef03c2df6ccf1f452ea5cfcc0522e0d4ed99c715ce3e823f41",
+        4, 748_336, "CC BY-SA 4.0", measured=_sets(0.0, 0.0),
+    ),
+    "hat-s-x4": Entry(
+        HubFile(*_SINGH, "HAT/HAT-S_SRx4.pth"),
+        "a92f81bd2c0c1aaa371a6e4d6cac69e749fde2e36196885ee47a4a3667542c9a",
+        4, 9_621_183, "Apache-2.0", published=_sets(32.92, 29.15, 27.97, 27.87, 32.35),
+    ),
+    "hat-x4": Entry(
+        HubFile(*_ACLY, "HAT_SRx4_ImageNet-pretrain.pth"),
+        "4ee053c42461187846dc0e93aa5abd34591c0725a8e044a59000e92ee215e833",
+        4, 20_772_507, "Apache-2.0", published=_sets(33.18, 29.38, 28.05, 28.37, 32.87),
+    ),
+    "hat-l-x2": Entry(
+        HubFile(*_SINGH, "HAT/HAT-L_SRx2_ImageNet-pretrain.pth"),
+        "2818c7ca8d72ec4cc5f31c93203d55252a662dd35cda34ce1a69661f97dcd38f",
+        2, 40_698_863, "Apache-2.0",
+    ),
+    "hat-l-x4": Entry(
+        HubFile(*_SINGH, "HAT/HAT-L_SRx4_ImageNet-pretrain.pth"),
+        "5992bd38522f2b8faf11ea4bd8ee08de92465bb66892166576999afc36d60043",
+        4, 40_846_575, "Apache-2.0", published=_sets(33.30, 29.47, 28.09, 28.60, 33.09),
+    ),
+    "hat-x4-real": Entry(
+        HubFile(*_ACLY, "Real_HAT_GAN_sharper.pth"),
+        "5800b67136006eb8cab3b4ed7c8d73b6a195bb18e6cc709b674f9aa069c00271",
+        4, 20_772_507, "Apache-2.0", degradation="real photos (GAN)",
+    ),
+    "carn-m-x2": Entry(*_CARN_M, 2, 414_787, "MIT", measured=_sets(37.68), published=_sets(37.53)),
+    "carn-m-x3": Entry(*_CARN_M, 3, 414_787, "MIT", measured=_sets(34.06), published=_sets(33.99)),
+    "carn-m-x4": Entry(
+        *_CARN_M, 4, 414_787, "MIT", measured=_sets(31.88, 28.40), published=_sets(31.92, 28.42, 27.44, 25.62)
+    ),
+}  # fmt: skip
+
+_BICUBIC_X4 = _sets(28.42, 26.00, 25.96, 23.14, 24.89)
+
+
+def list_models(pattern: str = "*", *, pretrained: bool = False) -> list[str]:
+    """The names that `create_model` takes or, with ``pretrained``, those that `from_pretrained` takes.
+
+    >>> list_models("atd-light-*")
+    ['atd-light-x2', 'atd-light-x3', 'atd-light-x4']
+    """
+    return [name for name in (CATALOGUE if pretrained else VARIANTS) if fnmatchcase(name, pattern)]
+
+
+def published_psnr(model: str, scale: int, set_name: str) -> float | None:
+    """The paper's figure for a catalogue name, or for bicubic, on the set of that name."""
+    scores = CATALOGUE[model].published if model in CATALOGUE else {}
+    if (model, scale) == ("bicubic", 4):
+        scores = _BICUBIC_X4
+    wanted = set_name.lower().replace("bsds", "b").replace("bsd", "b")
+    return next((score for name, score in scores.items() if name.lower() == wanted), None)

@@ -1,0 +1,1 @@
+"""Checkpoints in the key layouts of the official HAT, ATD and CARN code."""

@@ -1,0 +1,101 @@
+"""The saved-model format: a folder with ``config.json`` and ``model.safetensors``."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..checks import check_choice
+from ..models.network import Network
+from ..models.variants import ARCHITECTURES, network_class
+from ..storage import atomic
+from .tensors import check_tensors, read_safetensors, write_safetensors
+
+FORMAT_VERSION = 1
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+
+
+def save_pretrained(model: Network, folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None) -> None:
+    """Save a network where `from_pretrained` can load it, replacing a model that is already there.
+
+    Args:
+        model: One of this package's networks, compiled or not.
+        folder: Created if need be.
+        dtype: Store the weights in this precision; ``torch.float16`` halves the file.
+    """
+    model = getattr(model, "_orig_mod", model)
+    config = config_of(model)
+    weights = {key: value.to("cpu", dtype) for key, value in model.state_dict().items()}
+    # What cannot be loaded again must not replace what can.
+    check_tensors("the model to save", weights, empty_network("the model to save", config).state_dict())
+    folder = Path(folder).expanduser()
+    with atomic(folder / CONFIG) as config_path, atomic(folder / WEIGHTS) as weights_path:
+        config_path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        write_safetensors(weights_path, weights, {"format": "pt"})
+
+
+def load_folder(folder: Path, overrides: Mapping[str, Any]) -> Network:
+    path = folder / CONFIG
+    if not path.is_file():
+        raise FileNotFoundError(f"{folder}: not a saved model, since it has no {CONFIG}")
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path}: not valid JSON ({error})") from None
+    model = empty_network(path, config)
+    if overrides:
+        model = empty_network(folder, config | {"settings": overridden(folder, model.settings, overrides)})
+    return fill(model, folder / WEIGHTS, read_safetensors(folder / WEIGHTS)[0])
+
+
+def config_of(model: Network) -> dict[str, Any]:
+    architecture = type(model).__name__
+    if architecture not in ARCHITECTURES:
+        raise ValueError(f"cannot save a {architecture}, only {', '.join(ARCHITECTURES)}; use its state_dict()")
+    return make_config(architecture, model.settings)
+
+
+def make_config(architecture: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, "architecture": architecture, "settings": dict(settings)}
+
+
+def overridden(source: object, settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of stored weights, with the caller's changes."""
+    scales = settings.get("scales", [settings["scale"]])
+    if overrides.get("scale", scales[0]) not in scales:
+        raise ValueError(f"{source}: enlarges by {' or '.join(map(str, scales))}, not by {overrides['scale']}")
+    return {**settings, **overrides}
+
+
+def empty_network(source: object, config: Any) -> Network:
+    """The network that a config describes, without weights. No setting is left to a default."""
+    try:
+        if not isinstance(config, dict) or not isinstance(config.get("settings"), dict):
+            raise ValueError("not the config of an attnlayers model")
+        if (version := config.get("format_version")) != FORMAT_VERSION:
+            raise ValueError(f"has format version {version!r}, not {FORMAT_VERSION}; upgrade attnlayers")
+        _check_keys("key", config, ["format_version", "architecture", "settings"])
+        network = network_class(config["architecture"])
+        _check_keys("setting", config["settings"], network.setting_names())
+        return network(**config["settings"], device="meta")
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from None
+
+
+def fill(model: Network, source: object, weights: Mapping[str, Tensor]) -> Network:
+    """Give an empty network its weights, strictly, as float32 and in eval mode."""
+    check_tensors(source, weights, model.state_dict())
+    model.load_state_dict({key: value.float().contiguous() for key, value in weights.items()}, assign=True)
+    return model.eval()
+
+
+def _check_keys(what: str, found: Mapping[str, Any], expected: list[str]) -> None:
+    for key in found:
+        check_choice(what, key, expected)
+    if missing := [key for key in expected if key not in found]:
+        raise ValueError(f"the {what} {missing[0]!r} is missing")

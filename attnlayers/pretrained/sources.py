@@ -1,0 +1,78 @@
+"""Where catalogue weights live. Each source gives a local path, whose SHA-256 it has checked."""
+
+from dataclasses import dataclass
+from http.client import HTTPException
+from pathlib import Path
+from urllib.request import urlopen
+
+from ..storage import atomic, sha256
+
+_TIMEOUT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Bundled:
+    """A saved model inside the package."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return "bundled"
+
+    def fetch(self, expected: str) -> Path:
+        folder = Path(__file__).parent / "weights" / self.name
+        if sha256(folder / "model.safetensors") != expected:
+            raise ValueError(f"{folder / 'model.safetensors'}: is damaged; reinstall attnlayers")
+        return folder
+
+
+@dataclass(frozen=True)
+class HubFile:
+    """A file at one commit of a Hugging Face repository. Once cached, it needs no network."""
+
+    repository: str
+    revision: str
+    filename: str
+
+    def __str__(self) -> str:
+        return f"huggingface.co/{self.repository}"
+
+    def fetch(self, expected: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        try:
+            path = Path(hf_hub_download(self.repository, self.filename, revision=self.revision))
+        except Exception as error:  # its HTTP library's errors share no base class with its own
+            raise OSError(f"cannot download {self.filename} from {self}: {str(error).splitlines()[0]}") from error
+        _check_download(path, expected, self)
+        return path
+
+
+@dataclass(frozen=True)
+class WebFile:
+    """A file at a fixed address, cached in torch's hub folder."""
+
+    url: str
+
+    def __str__(self) -> str:
+        return "/".join(self.url.split("/")[2:5])
+
+    def fetch(self, expected: str) -> Path:
+        from torch.hub import get_dir
+
+        path = Path(get_dir()) / "attnlayers" / f"{expected[:16]}-{self.url.rpartition('/')[2]}"
+        if not path.exists():
+            try:
+                with urlopen(self.url, timeout=_TIMEOUT_SECONDS) as response, atomic(path) as partial:
+                    partial.write_bytes(response.read())
+            except (OSError, HTTPException) as error:
+                raise OSError(f"cannot download {self.url}: {error}") from error
+        _check_download(path, expected, self)
+        return path
+
+
+def _check_download(path: Path, expected: str, source: object) -> None:
+    if sha256(path) != expected:
+        path.resolve().unlink()  # the Hub's cache holds links
+        path.unlink(missing_ok=True)
+        raise ValueError(f"{path.name} from {source} is damaged (wrong SHA-256) and was deleted; try again")
