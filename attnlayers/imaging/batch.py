@@ -1,0 +1,153 @@
+"""One run of the upscale command, over a file or a folder: its checks, its progress and its summary."""
+
+import hashlib
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..terminal import console, plain, progress_bar
+from .files import open_header
+from .folders import Ledger, Plan, plan_folder
+from .photo import Size, comparison_path, upscale_photo
+from .upscaler import Upscaler
+from .writing import format_of
+
+_FAULTS = (ValueError, OSError, MemoryError)  # of one file; anything else stops the run
+
+
+class Header(NamedTuple):
+    pixels: int
+    dtype: np.dtype
+
+
+class Batch:
+    def __init__(
+        self,
+        source: Path,
+        target: Path,
+        file_format: str | None,
+        size: Size,
+        *,
+        overwrite: bool,
+        compare: bool,
+    ) -> None:
+        self.size, self.overwrite, self.compare = size, overwrite, compare
+        self.folder = target if source.is_dir() else None
+        self.console = console()
+        self.failures: list[str] = []
+        if self.folder is not None:
+            self.plan = plan_folder(source, target, f".{file_format or 'png'}")
+        else:
+            if target.is_dir():
+                raise ValueError(f"{target}: is a folder; name the output file, such as {target / source.stem}.png")
+            if format_of(target) != format_of(Path(f"x.{file_format}") if file_format else target):
+                raise ValueError(f"{target}: its name contradicts --format {file_format}")
+            self.plan = Plan({source: target}, [])
+        self.inputs = {_identity(path) for path in self.plan.outputs if path.exists()}
+
+    def say(self, text: str) -> None:
+        self.console.print(plain(text))
+
+    def run(self, name: str, upscaler: Upscaler) -> bool:
+        """Upscale what is not finished, and return whether all went well."""
+        ledger = None if self.folder is None else Ledger(self.folder, self._settings(upscaler))
+        todo, finished = self._pending(ledger)
+        written = 0
+        if todo:
+            precisions = " and ".join(sorted({upscaler.precision_for(header.dtype) for header in todo.values()}))
+            self.say(f"{name} on {upscaler.device} in {precisions}")
+            written = self._upscale(upscaler, todo, ledger)
+        self._summarise(written, finished)
+        return not self.failures
+
+    def _pending(self, ledger: Ledger | None) -> tuple[dict[Path, Header], int]:
+        todo, finished = {}, 0
+        for source, output in self.plan.outputs.items():
+            outputs = [output, comparison_path(output)] if self.compare else [output]
+            try:
+                image = open_header(source)
+                made = ledger is not None and ledger.is_finished(source, output)
+                if made and outputs[-1].exists():
+                    finished += 1
+                    continue
+                for path in outputs[made:]:
+                    self._check_free(path)
+                todo[source] = Header(image.width * image.height, np.dtype("u1" if image.format == "uchar" else "u2"))
+            except _FAULTS as error:
+                self._fail(source, error)
+        return todo, finished
+
+    def _check_free(self, path: Path) -> None:
+        if not path.exists():
+            return
+        if _identity(path) in self.inputs:
+            raise ValueError(f"{path}: is an input, and is never overwritten")
+        if not self.overwrite:
+            other = "" if self.folder is None else " and was not made from this input with these settings"
+            raise FileExistsError(f"{path}: exists{other}; pass --overwrite to replace it")
+
+    def _upscale(self, upscaler: Upscaler, todo: dict[Path, Header], ledger: Ledger | None) -> int:
+        written = done = 0
+        with progress_bar(self.console) as bar:
+            task = bar.add_task("", total=sum(header.pixels for header in todo.values()))
+
+            def advance(before: int, pixels: int, fraction: float) -> None:
+                bar.update(task, completed=before + pixels * fraction)
+
+            for number, (source, header) in enumerate(todo.items(), 1):
+                bar.update(task, completed=done, description=f"{number}/{len(todo)} {plain(source.name)}")
+                try:
+                    upscale_photo(
+                        upscaler,
+                        source,
+                        self.plan.outputs[source],
+                        self.size,
+                        compare=self.compare,
+                        advance=partial(advance, done, header.pixels),
+                        before_replacing=None if ledger is None else partial(ledger.add, source),
+                    )
+                    written += 1
+                except _FAULTS as error:
+                    self._fail(source, error)
+                done += header.pixels
+        return written
+
+    def _fail(self, source: Path, error: Exception) -> None:
+        named = any(str(path) in str(error) for path in (source, self.plan.outputs[source]))
+        self.failures.append(str(error) if named else f"{source}: {error}")
+
+    def _summarise(self, written: int, finished: int) -> None:
+        if self.folder is not None:
+            if ignored := self.plan.ignored:
+                names = ", ".join(map(str, ignored[:5])) + (", ..." if ignored[5:] else "")
+                self.say(
+                    f"Left out {len(ignored)} that are other runs' results or not PNG, JPEG, WebP or TIFF: {names}"
+                )
+            self.say(f"{self.folder}: {written} written, {finished} skipped as finished, {len(self.failures)} failed")
+        elif written:
+            (output,) = self.plan.outputs.values()
+            self.say(f"Wrote {output}" + (f" and {comparison_path(output)} (bicubic on the left)" * self.compare))
+        for failure in self.failures:
+            self.say(f"error: {failure}")
+
+    def _settings(self, upscaler: Upscaler) -> str:
+        """A hash of what the user chose that decides a result. The weights count, not the model's name."""
+        model = upscaler.model
+        chosen = (
+            sorted(model.settings.items()),
+            self.size,
+            upscaler.tile,
+            upscaler.ensemble,
+            upscaler.precision,
+        )
+        digest = hashlib.sha256(repr(chosen).encode())
+        for tensor in model.state_dict().values():
+            digest.update(tensor.numpy(force=True).tobytes())
+        return digest.hexdigest()
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino

@@ -1,0 +1,61 @@
+"""MATLAB's bicubic ``imresize``, which defines the inputs of the super-resolution benchmarks."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def resize(image: Tensor, size: tuple[int, int]) -> Tensor:
+    """Resize the last two axes to (height, width), without rounding or clamping.
+
+    The kernel is the cubic with a = -0.5, widened when reducing, and edges are mirrored.
+
+    >>> resize(torch.ones(3, 8, 12), (2, 3)).shape
+    torch.Size([3, 2, 3])
+    """
+    return _resize_rows(_resize_rows(image, size[0]).mT, size[1]).mT.contiguous()
+
+
+def crop_to_multiple(image: Tensor, scale: int) -> Tensor:
+    height, width = image.shape[-2:]
+    return image[..., : height - height % scale, : width - width % scale]
+
+
+def reduce(image: Tensor, scale: int) -> Tensor:
+    """The benchmarks' degradation: crop to a multiple of ``scale`` and shrink by it."""
+    image = crop_to_multiple(image, scale)
+    return resize(image, (image.shape[-2] // scale, image.shape[-1] // scale))
+
+
+def enlarge(image: Tensor, scale: int) -> Tensor:
+    return resize(image, (image.shape[-2] * scale, image.shape[-1] * scale))
+
+
+def quantise(image: Tensor, peak: int = 255) -> Tensor:
+    """Clamp to [0, 1] and round to the levels 0..peak, halves upwards as in MATLAB. Still in [0, 1]."""
+    return (image.clamp(0, 1) * peak + 0.5).floor() / peak
+
+
+def _resize_rows(image: Tensor, target: int) -> Tensor:
+    source = image.shape[-2]
+    if source == target:
+        return image
+    widen = max(source / target, 1)
+    centres = (torch.arange(target, dtype=torch.float64) + 0.5) * source / target - 0.5
+    taps = (centres - 2 * widen).ceil()[:, None] + torch.arange(math.ceil(4 * widen))
+    weights = _cubic((taps - centres[:, None]) / widen)
+    weights = (weights / weights.sum(1, keepdim=True)).to(image)
+    folded = taps.long() % (2 * source)
+    rows = torch.minimum(folded, 2 * source - 1 - folded).to(image.device)
+    table = image.movedim(-2, 0)  # each output row is a weighted bag of input rows
+    out = F.embedding_bag(rows, table.reshape(source, -1).contiguous(), per_sample_weights=weights, mode="sum")
+    return out.reshape(target, *table.shape[1:]).movedim(0, -2)
+
+
+def _cubic(x: Tensor) -> Tensor:
+    x = x.abs()
+    near = (1.5 * x - 2.5) * x * x + 1
+    far = ((-0.5 * x + 2.5) * x - 4) * x + 2
+    return torch.where(x <= 1, near, far * (x < 2))

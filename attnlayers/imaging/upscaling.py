@@ -1,0 +1,105 @@
+"""`upscale`, for images in memory: tensors, NumPy arrays and PIL images."""
+
+import io
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..models.network import Network
+from .upscaler import Upscaler
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Picture = TypeVar("Picture", Tensor, np.ndarray, "Image")
+
+
+def upscale(
+    model: Network,
+    image: Picture,
+    *,
+    tile: int | None = None,
+    memory: int | None = None,
+    ensemble: bool = False,
+    precision: str = "auto",
+) -> Picture:
+    """Enlarge an image of any size by ``model.scale``, in tiles, on the model's device.
+
+    Args:
+        model: A network, for example from `from_pretrained`.
+        image: A tensor of shape (C, H, W) or (B, C, H, W), an array of shape (H, W) or (H, W, C), or a PIL
+            image. Values are floats in [0, 1], ``uint8`` or ``uint16``. The channels are grey or RGB, with or
+            without a last one of alpha.
+        tile: The side of a tile in input pixels, in place of the model's default.
+        memory: Bytes that the work may take, the input included and the result not. If they, or the free
+            memory, demand smaller tiles, a warning says so.
+        ensemble: Average over the eight flips and rotations: slightly better, eight times slower.
+        precision: ``"float32"`` or ``"bf16"``. ``"auto"`` is bfloat16 for 8-bit images on hardware that is
+            faster with it, and otherwise float32.
+
+    Returns:
+        The same kind of image, with the same dtype and channels. Floats are clamped to [0, 1].
+
+    Example:
+        >>> from attnlayers import create_model
+        >>> upscale(create_model("mlaan-x2", depth=1), np.zeros((10, 20, 3), np.uint8)).shape
+        (20, 40, 3)
+    """
+    upscaler = Upscaler(model, tile, memory, ensemble, precision)
+    if isinstance(image, Tensor):
+        return _upscale_tensor(upscaler, image)
+    if isinstance(image, np.ndarray):
+        if image.ndim not in (2, 3):
+            raise ValueError(f"expected an array of shape (H, W) or (H, W, C), not {image.shape}")
+        result = _upscale_batch(upscaler, np.atleast_3d(image)[None])[0]
+        return result if image.ndim == 3 else result[..., 0]
+    if not hasattr(image, "getbands"):
+        raise TypeError(f"expected a tensor, a NumPy array or a PIL image, not {type(image).__name__}")
+    return _upscale_pil(upscaler, image)
+
+
+def _upscale_batch(upscaler: Upscaler, images: np.ndarray) -> np.ndarray:
+    """(B, H, W, C) to the same."""
+    count, height, width, channels = images.shape
+    if images.dtype.kind != "f" and images.dtype.name not in ("uint8", "uint16"):
+        raise ValueError(f"expected floats in [0, 1], uint8 or uint16, not {images.dtype}")
+    if 0 in (height, width, channels):
+        raise ValueError(f"the image is empty: {width}x{height} with {channels} channels")
+    # Resampling overshoots [0, 1] a little. Far more means levels up to 255, which would come out white.
+    if images.dtype.kind == "f" and count and not -0.5 <= images.min() <= images.max() <= 1.5:
+        raise ValueError(f"float images must be in [0, 1]; this one spans {images.min():g} to {images.max():g}")
+    scale = upscaler.model.scale
+    results = np.empty((count, height * scale, width * scale, channels), images.dtype)
+    for image, result in zip(images, results, strict=True):
+
+        def write(row: int, band: np.ndarray, result: np.ndarray = result) -> None:
+            result[row : row + len(band)] = band
+
+        upscaler.run(image, write)
+    return results
+
+
+def _upscale_tensor(upscaler: Upscaler, image: Tensor) -> Tensor:
+    if image.ndim not in (3, 4):
+        raise ValueError(f"expected a tensor of shape (C, H, W) or (B, C, H, W), not {tuple(image.shape)}")
+    batch = (image if image.ndim == 4 else image[None]).permute(0, 2, 3, 1)
+    arrays = (batch.float() if batch.dtype == torch.bfloat16 else batch).numpy(force=True)
+    result = torch.from_numpy(_upscale_batch(upscaler, arrays)).permute(0, 3, 1, 2).to(image)
+    return result if image.ndim == 4 else result[0]
+
+
+def _upscale_pil(upscaler: Upscaler, image: "Image") -> "Image":
+    from PIL import Image, ImageCms
+
+    if image.mode == "CMYK" and image.info.get("icc_profile"):
+        source, target = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
+        image = ImageCms.profileToProfile(image, source, target, outputMode="RGB") or image
+    if image.mode not in ("I", "F") and not image.mode.startswith("I;16"):
+        grey = image.mode in ("1", "L", "LA", "La")
+        image = image.convert(("L" if grey else "RGB") + ("A" if image.has_transparency_data else ""))
+    array = _upscale_batch(upscaler, np.atleast_3d(np.asarray(image))[None])[0]
+    result = Image.fromarray(array if array.shape[-1] > 1 else array[..., 0])
+    result.info = {key: image.info[key] for key in ("icc_profile", "exif", "dpi") if key in image.info}
+    return result

@@ -1,0 +1,197 @@
+"""`upscale` on images in memory: kinds of image, tiles, memory and precision."""
+
+from concurrent.futures import ThreadPoolExecutor
+from statistics import fmean
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from torch.testing import assert_close
+
+import attnlayers as al
+from attnlayers.analysis.metrics import psnr
+from attnlayers.imaging.bicubic import crop_to_multiple
+from attnlayers.imaging.datasets import find_pairs
+from attnlayers.imaging.files import read_colours, to_float, with_channels
+from attnlayers.imaging.tiling import Grid, blended_bands
+from attnlayers.models.network import Tiling
+
+from ..helpers import noise, randomise, small
+
+
+@pytest.fixture(scope="module")
+def mlaan():
+    return al.from_pretrained("mlaan-x4")
+
+
+def pairs(folder):
+    for original, supplied in find_pairs(folder, 4).values():
+        yield read_colours(supplied), with_channels(crop_to_multiple(to_float(read_colours(original)), 4), 3)
+
+
+def score(output, truth):
+    return psnr(with_channels(to_float(output), 3), truth, 4)
+
+
+def test_a_small_tensor_gives_the_networks_output_clamped(mlaan):
+    images = torch.rand(2, 3, 13, 20)
+    with torch.no_grad():
+        assert_close(al.upscale(mlaan, images), mlaan(images).clamp(0, 1))
+
+
+@pytest.mark.parametrize("in_chans", [1, 3])
+@pytest.mark.parametrize(
+    ("image", "shape"),
+    [
+        (torch.zeros(3, 5, 7, dtype=torch.uint8), (3, 10, 14)),
+        (torch.zeros(2, 1, 5, 7, dtype=torch.bfloat16), (2, 1, 10, 14)),
+        (torch.zeros(4, 1, 1, dtype=torch.float64, requires_grad=True), (4, 2, 2)),
+        (noise(5, 7)[::-1, :, ::-1], (10, 14, 3)),
+        (noise(5, 7, 2, np.uint16), (10, 14, 2)),
+        (np.zeros((5, 7), np.float32), (10, 14)),
+    ],
+)
+def test_the_same_kind_comes_back(image, shape, in_chans):
+    result = al.upscale(small("mlaan-x2", in_chans=in_chans), image)
+    assert (type(result), result.dtype, result.shape) == (type(image), image.dtype, shape)
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected"),
+    [(mode, mode) for mode in ("RGB", "RGBA", "L", "LA", "I;16")] + [("P", "RGB"), ("1", "L"), ("CMYK", "RGB")],
+)
+def test_pil_images(mode, expected):
+    result = al.upscale(small("mlaan-x2"), Image.new(mode, (7, 5)))
+    assert (result.mode, result.size) == (expected, (14, 10))
+
+
+@pytest.mark.parametrize(
+    ("image", "message"),
+    [
+        (np.full((4, 4, 3), 200.0), r"in \[0, 1\]"),
+        (np.full((4, 4, 3), np.nan), r"in \[0, 1\]"),
+        (np.zeros((4, 4, 3), np.int64), "uint8 or uint16"),
+        (np.zeros((3, 40, 40), np.uint8), "the image has 40"),
+        (np.zeros((0, 4, 3), np.uint8), "empty"),
+    ],
+)
+def test_images_that_would_come_out_wrong_are_refused(image, message):
+    with pytest.raises(ValueError, match=message):
+        al.upscale(small("mlaan-x2"), image)
+
+
+@settings(max_examples=100)
+@given(*[st.integers(1, 70)] * 3, st.sampled_from([1, 4, 5]), st.integers(1, 3))
+def test_blending_reproduces_a_pointwise_function_on_aligned_tiles(height, width, tile, multiple, scale):
+    image, grid = torch.rand(2, height, width), Grid.of(Tiling(0, multiple, 12, 4, 0), max(tile, 6))
+
+    def enlarge(rows, columns):
+        assert rows.start % multiple == columns.start % multiple == 0
+        return F.interpolate(image[None, :, rows, columns], scale_factor=scale)[0]
+
+    bands = [band.clone() for _, band in blended_bands(enlarge, height, width, scale, grid)]
+    assert_close(torch.cat(bands, 1), F.interpolate(image[None], scale_factor=scale)[0])
+
+
+def test_tiles_of_96_cost_mlaan_little_and_leave_no_seam(mlaan, data):
+    losses = []
+    for image, truth in pairs(data / "bench/Set14"):
+        whole, tiled = (al.upscale(mlaan, image, tile=tile, precision="float32") for tile in (1024, 96))
+        losses.append(score(whole, truth) - score(tiled, truth))
+        steps = np.abs(np.diff(tiled.astype(float) - whole, axis=1)).mean((0, 2))
+        assert steps.max() < 1.5  # a seam would be a column where the difference jumps
+    assert fmean(losses) <= 0.03
+
+
+def test_tiled_carn_is_within_one_level(data):
+    model, image = al.from_pretrained(data / "weights/carn_m.pth"), read_colours(data / "bench/Set14/LRbicx4/zebra.png")
+    whole, tiled = (al.upscale(model, image, tile=tile).astype(int) for tile in (1024, 96))
+    assert np.abs(whole - tiled).max() <= 1
+
+
+@pytest.mark.parametrize("name", ["hat-x2", "atd-light-x3"])
+def test_transformers_tile(name):
+    model, image = small(name, window_size=8), torch.rand(3, 70, 45)
+    assert (al.upscale(model, image, tile=32) - al.upscale(model, image)).abs().mean() < 0.01
+
+
+@pytest.mark.parametrize("name", ["mlaan-x4", "weights/carn_m.pth"])
+def test_bf16_costs_little_and_does_not_band(name, data):
+    model = al.from_pretrained(data / name if "/" in name else name)
+    losses = [
+        score(al.upscale(model, image, precision="float32"), truth)
+        - score(al.upscale(model, image, precision="bf16"), truth)
+        for image, truth in pairs(data / "bench/Set5")
+    ]
+    assert fmean(losses) <= 0.02
+    ramp = np.broadcast_to(np.arange(256, dtype=np.uint8)[:, None], (16, 256, 3))
+    exact, rough = (al.upscale(model, ramp, precision=each).astype(int) for each in ("float32", "bf16"))
+    assert np.abs(exact - rough).max() <= 1
+    assert len(np.unique(rough[32, :, 1])) >= 254
+
+
+def test_only_8_bit_images_get_bf16_by_default(monkeypatch):
+    monkeypatch.setattr("attnlayers.imaging.upscaler._bf16_is_faster", lambda device: True)
+    model, seen = small("mlaan-x2"), []
+    model.register_forward_hook(lambda *_: seen.append(torch.is_autocast_enabled("cpu")))
+    for image in (noise(4, 4), noise(4, 4, 3, np.uint16), torch.rand(3, 4, 4)):
+        al.upscale(model, image)
+    assert seen == [True, False, False]
+
+
+def test_the_ensemble_commutes_with_rotation():
+    model, image = randomise(small("mlaan-x2"), 0.05), torch.rand(3, 6, 9)
+    turned = al.upscale(model, image.rot90(1, (1, 2)), ensemble=True)
+    assert_close(turned, al.upscale(model, image, ensemble=True).rot90(1, (1, 2)))
+
+
+def test_a_white_disc_on_transparent_black_has_no_rim(mlaan):
+    distance = np.hypot(*(np.mgrid[:48, :48] - 23.5))
+    disc = np.repeat(((distance < 14) * 255).astype(np.uint8)[..., None], 4, -1)
+    result = al.upscale(mlaan, disc)
+    assert result[result[..., 3] > 0][:, :3].min() >= 252
+    assert (result[70:120, 70:120, 3] == 255).all()
+    assert not result[:24, :, 3].any()
+
+
+def test_a_memory_budget_shrinks_the_tiles_and_says_so():
+    model, image = small("mlaan-x2"), noise(150, 150)
+    with pytest.warns(UserWarning, match="using tiles of"):
+        assert al.upscale(model, image, memory=15_000_000).shape == (300, 300, 3)
+    with pytest.raises(MemoryError, match="even for the smallest tiles"):
+        al.upscale(model, image, memory=100_000)
+
+
+def test_running_out_of_memory_retries_and_any_other_error_surfaces():
+    model, image, error = small("mlaan-x2"), noise(100, 100), torch.OutOfMemoryError("CUDA out of memory")
+
+    def fail_if_large(module, inputs):
+        if inputs[0].shape[-1] > 60:
+            raise error
+
+    model.register_forward_pre_hook(fail_if_large)
+    with pytest.warns(UserWarning, match="ran out of memory"):
+        assert (al.upscale(model, image) == al.upscale(model, image, tile=52)).all()
+    error = RuntimeError("something else")
+    with pytest.raises(RuntimeError, match="something else"):
+        al.upscale(model, image)
+
+
+def test_threads_do_not_mix_their_images():
+    model, images = small("mlaan-x2"), [noise(70, 50 + seed, seed=seed) for seed in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda image: al.upscale(model, image, tile=32), images))
+    assert all(
+        (result == al.upscale(model, image, tile=32)).all() for result, image in zip(together, images, strict=True)
+    )
+
+
+def test_a_model_in_training_mode_is_run_in_eval_mode_and_left_alone():
+    model, image = small("hat-x2", drop_path=0.9).train(), torch.rand(3, 8, 8)
+    result = al.upscale(model, image)
+    assert model.training
+    assert result.equal(al.upscale(model.eval(), image))
