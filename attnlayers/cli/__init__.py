@@ -1,0 +1,36 @@
+"""The ``attnlayers`` command. Each command imports torch only when it runs, so that help is instant."""
+
+import signal
+import sys
+
+import typer
+
+from ..terminal import plain
+from .evaluate import evaluate
+from .export import export
+from .models import models
+from .train import train
+from .upscale import upscale
+
+app = typer.Typer(
+    help="Upscale images, and score, train and export super-resolution models.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(upscale)
+app.command("eval")(evaluate)
+app.command()(train)
+app.command()(export)
+app.command()(models)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so partial files are removed
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="attnlayers", standalone_mode=False))
+    except typer.TyperException as error:
+        sys.exit(f"error: {plain(' '.join(error.format_message().split()))}")
+    except (ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
+        sys.exit(f"error: {plain(error)}")

@@ -1,0 +1,7 @@
+"""Training from recipes. It needs the ``train`` extra."""
+
+from importlib.util import find_spec
+
+for _package in ("accelerate", "msgspec"):
+    if find_spec(_package) is None:
+        raise ModuleNotFoundError(f"training needs {_package}; in your clone, run: pip install '.[train]'")

@@ -1,0 +1,75 @@
+"""A network with its optimisers and moving average: one training step, and the state between steps."""
+
+import copy
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator
+from torch import Tensor
+
+from ..models.network import Network
+from .optimizers import make_optimizers, update_average
+from .recipe import Loss, Recipe
+
+
+class Learner:
+    def __init__(self, model: Network, recipe: Recipe, accelerator: Accelerator) -> None:
+        self.recipe, self.accelerator = recipe, accelerator
+        self.model = model.to(accelerator.device).train()
+        self.average = copy.deepcopy(model).eval().requires_grad_(False)
+        self.dtype = torch.bfloat16 if recipe.precision == "bf16" else torch.float32
+        self.optimizers = make_optimizers(model, recipe.optimizer, self.dtype)
+        if recipe.compile:
+            for block in model.repeated_blocks():  # the blocks are alike, so one compilation serves all
+                block.compile(dynamic=False)
+        self.distributed = accelerator.prepare_model(model)
+
+    def step(self, inputs: Tensor, targets: Tensor, loss_kind: Loss, step: int, rate: float) -> float:
+        """Learn from a batch, at this multiple of the learning rate, and return the loss."""
+        device = self.accelerator.device
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+            outputs = self.distributed(inputs.to(device))
+        loss = _loss(loss_kind, outputs.float(), targets.to(device))
+        self.accelerator.backward(loss)
+        # Gradients are the same in every process by now, so all of them stop together.
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.optimizer.clip or torch.inf)
+        if not norm.isfinite():
+            raise ValueError(f"training diverged at step {step + 1}; start again with a lower optimizer.lr")
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = optimizer.defaults["lr"] * rate
+            optimizer.step()
+            optimizer.zero_grad()
+        update_average(self.average, self.model, self.recipe.ema, step)
+        return loss.item()
+
+    def state(self) -> dict[str, Tensor]:
+        """Every tensor that the next step depends on, under its parameter's name."""
+        state = {f"model/{key}": value for key, value in self.model.state_dict().items()}
+        state |= {f"average/{key}": value for key, value in self.average.state_dict().items()}
+        for name, parameter in self.model.named_parameters():
+            for optimizer in self.optimizers:
+                state |= {f"optimizer/{name}/{slot}": x for slot, x in optimizer.state.get(parameter, {}).items()}
+        return state
+
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        self.model.load_state_dict(under(state, "model"))
+        self.average.load_state_dict(under(state, "average"))
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        for optimizer in self.optimizers:
+            optimizer.state.clear()
+            for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+                for slot, value in under(state, f"optimizer/{names[parameter]}").items():
+                    optimizer.state[parameter][slot] = value.to(parameter.device, copy=True)
+
+
+def under(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {key.removeprefix(f"{prefix}/"): value for key, value in state.items() if key.startswith(f"{prefix}/")}
+
+
+def _loss(kind: Loss, outputs: Tensor, targets: Tensor) -> Tensor:
+    if kind == "l1":
+        return F.l1_loss(outputs, targets)
+    # Each patch's root mean square: its gradients are as large as L1's, so a run can change between the two.
+    return ((outputs - targets).square().mean((1, 2, 3)) + 1e-8).sqrt().mean()

@@ -1,0 +1,75 @@
+import json
+
+import numpy as np
+import pytest
+
+from attnlayers.pretrained.catalogue import CATALOGUE
+
+from ..helpers import noise, run, write
+
+
+def scores(*arguments):
+    result = run("eval", *arguments, "--json")
+    assert result.code == 0, result.err
+    return json.loads(result.out)
+
+
+def test_bicubic_on_set5(data):
+    """The papers' 28.42 comes from resizing Y alone (see test_bicubic.py); RGB, like a network, gives 28.43."""
+    result = scores("bicubic", data / "bench/Set5/HR", "--scale", 4)
+    assert (round(result["psnr"], 2), round(result["ssim"], 3)) == (28.43, 0.811)
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(2, 37.678), (3, 34.058), (4, 31.883)])
+def test_the_official_carn_m_scores_as_in_its_authors_code(data, scale, expected):
+    result = scores(data / "weights/carn_m.pth", data / "bench/Set5", "--scale", scale)
+    assert result["psnr"] == pytest.approx(expected, abs=0.001)
+
+
+def test_the_bundled_weights_score_what_the_catalogue_says(data):
+    set5, set14 = scores("mlaan-x4", data / "bench/Set5", data / "bench/Set14")["sets"]
+    assert set5["psnr"] >= 31.5
+    assert {"Set5": set5["psnr"], "Set14": set14["psnr"]} == pytest.approx(CATALOGUE["mlaan-x4"].measured, abs=0.006)
+    assert (len(set5["images"]), len(set14["images"]), set14["inputs"]) == (5, 14, "supplied")
+
+
+def test_the_table_has_each_image_the_mean_the_published_figure_and_the_protocol(data):
+    rows = [line.split() for line in run("eval", "bicubic", data / "bench/Set5").out.splitlines()]
+    assert [row[0] for row in rows[2:4]] == ["baby.png", "bird.png"]
+    assert (rows[-3][0], rows[-2], rows[-1][0]) == ("mean", ["published", "28.42"], "Protocol:")
+
+
+def test_a_plain_folder_of_mixed_files(tmp_path):
+    write(tmp_path / "a.PNG", noise(41, 43))
+    write(tmp_path / "deep/b [1].tif", noise(40, 40, 1, np.uint16))
+    write(tmp_path / "flat.png", np.full((40, 40, 4), 90, np.uint8))
+    (tmp_path / "._a.PNG").write_text("macOS")
+    (tmp_path / "notes.txt").write_text("notes")
+    images = scores("bicubic", tmp_path)["sets"][0]["images"]
+    assert [image["name"] for image in images] == ["a.PNG", "deep/b [1].tif", "flat.png"]
+    assert images[2]["psnr"] is None
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "message"),
+    [
+        ({}, [], "no PNG, JPEG, WebP or TIFF"),
+        ({"a.png": 12}, [], "a.png: too small"),
+        ({"a.png": 40}, ["--scale", 2], "enlarges by 4, not by 2"),
+        ({"a.png": 40}, ["--device", "gpu"], "cannot use the device 'gpu'"),
+        ({"HR/a.png": 40, "LR_bicubic/X4/bx4.png": 10}, [], "a.png: has no input"),
+        ({"GTmod12/a.png": 48, "LRbicx4/a.png": 24}, [], "a.png: is 24x24, not 12x12"),
+    ],
+)
+def test_mistakes_get_one_line(tmp_path, files, options, message):
+    for name, side in files.items():
+        write(tmp_path / name, noise(side, side))
+    result = run("eval", "mlaan-x4", tmp_path, *options)
+    assert (result.code, result.out, result.err.count("\n")) == (1, "", 1)
+    assert message in result.err
+
+
+def test_models_lists_the_catalogue():
+    lines = run("models").out.splitlines()
+    assert [line.split()[0] for line in lines[1:-1]] == list(CATALOGUE)
+    assert all(word in lines[-2] for word in ("0.41M", "31.88", "bicubic", "MIT"))

@@ -1,0 +1,117 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import attnlayers as al
+
+from ..helpers import noise, read, small, write
+
+
+def tree(folder):
+    return sorted(
+        p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file() and "finished" not in p.name
+    )
+
+
+@pytest.fixture
+def photos(tmp_path):
+    write(tmp_path / "photos/a.JPG", noise(4, 5))
+    write(tmp_path / "photos/2024/夏 [1]/b.c.webp", noise(6, 5))
+    return tmp_path / "photos"
+
+
+def test_the_tree_is_mirrored_and_bad_files_are_listed_at_the_end(upscale, photos, tmp_path):
+    (photos / "0 [red]\x1b[2J.png").write_text("not an image")
+    (photos / "notes.txt").write_text("notes")
+    result = upscale(photos, tmp_path / "out")
+    assert tree(tmp_path / "out") == ["2024/夏 [1]/b.c.png", "a.png"]
+    *_, left_out, summary, failure = result.err.splitlines()
+    assert (result.code, "notes.txt" in left_out, "2 written, 0 skipped as finished, 1 failed" in summary) == (
+        1,
+        True,
+        True,
+    )
+    assert r"0 [red]\x1b[2J.png: cannot read" in failure
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_names_that_are_not_utf8(upscale, tmp_path):
+    name = os.fsdecode(b"caf\xe9/caf\xe9.png")
+    write(tmp_path / "in" / name, noise(4, 4))
+    assert upscale(tmp_path / "in", tmp_path / "out").code == 0
+    assert tree(tmp_path / "out") == [name]
+
+
+def test_a_rerun_skips_what_is_finished_and_does_the_rest(upscale, photos, tmp_path):
+    upscale(photos, tmp_path / "out")
+    written = (tmp_path / "out/a.png").stat().st_mtime_ns
+    write(photos / "new.png", noise(4, 4))
+    (tmp_path / "out/2024/夏 [1]/b.c.png").unlink()
+    result = upscale(photos, tmp_path / "out")
+    assert (result.code, "2 written, 1 skipped as finished" in result.err) == (0, True)
+    assert (tmp_path / "out/a.png").stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize("change", ["model", "scale", "input", "output"])
+def test_old_results_are_never_passed_off_as_new(upscale, photos, tmp_path, change):
+    upscale(photos, tmp_path / "out")
+    al.save_pretrained(small("mlaan-x2", depth=1), tmp_path / "other")
+    options = {"model": ["--model", tmp_path / "other"], "scale": ["--scale", 3]}.get(change, [])
+    if not options:
+        write(photos / "a.JPG" if change == "input" else tmp_path / "out/a.png", noise(7, 7))
+    old = (tmp_path / "out/a.png").read_bytes()
+    result = upscale(photos, tmp_path / "out", *options)
+    assert (result.code, "a.png: exists and was not made from this input" in result.err) == (1, True)
+    assert (tmp_path / "out/a.png").read_bytes() == old
+    assert upscale(photos, tmp_path / "out", *options, "--overwrite").code == 0
+    assert (tmp_path / "out/a.png").read_bytes() != old
+
+
+def test_outputs_never_collide(upscale, tmp_path):
+    names = ["a.jpg", "a.png", "a.jpg.webp", "a.png.png.compare.tif"]
+    for height, name in enumerate(names, 1):
+        write(tmp_path / "in" / name, noise(height, 4))
+    assert upscale(tmp_path / "in", tmp_path / "out", "--compare").code == 0
+    outputs = tree(tmp_path / "out")
+    assert len(outputs) == 8
+    assert [len(read(tmp_path / "out" / name)) for name in ("a.jpg.png", "a.png.png")] == [2, 4]
+
+
+def test_results_inside_the_input_are_not_fed_back_in(upscale, photos):
+    for name in ("big", "big", "bigger"):
+        assert upscale(photos, photos / name).code == 0
+    assert tree(photos / "big") == tree(photos / "bigger") == ["2024/夏 [1]/b.c.png", "a.png"]
+
+
+def test_inputs_are_never_overwritten(upscale, tmp_path):
+    for name in ("in/a.png", "in/in/a.png"):  # the second one's mirror is the first
+        write(tmp_path / name, noise(4, 4))
+    assert "must not be the input folder" in upscale(tmp_path / "in", tmp_path / "in", "--overwrite").err
+    assert "never overwritten" in upscale(tmp_path / "in", tmp_path, "--overwrite").err
+    assert len(read(tmp_path / "in/a.png")) == 4
+
+
+def test_linked_folders_are_followed_but_not_in_circles(upscale, photos, tmp_path):
+    write(tmp_path / "elsewhere/c.png", noise(4, 4))
+    (photos / "linked").symlink_to(tmp_path / "elsewhere")
+    (photos / "2024/up").symlink_to(photos)
+    assert upscale(photos, tmp_path / "out").code == 0
+    assert tree(tmp_path / "out") == ["2024/夏 [1]/b.c.png", "a.png", "linked/c.png"]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interruption_leaves_nothing_partial(tmp_path, stop):
+    write(tmp_path / "in/a.png", noise(900, 900))
+    command = [sys.executable, "-m", "attnlayers", "upscale", tmp_path / "in", "-o", tmp_path / "out", "--tile", "64"]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as process:
+        while process.poll() is None and not any(p.stat().st_size for p in tmp_path.glob("out/.*")):
+            time.sleep(0.02)
+        process.send_signal(stop)
+        assert "Traceback" not in process.communicate()[1]
+    assert (process.returncode, tree(tmp_path / "out")) == (128 + stop, [])

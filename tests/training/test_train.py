@@ -1,0 +1,188 @@
+"""The train command, from end to end."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from filelock import FileLock
+from safetensors.torch import load_file
+from skimage import data as samples
+from torch.testing import assert_close
+
+import attnlayers as al
+from attnlayers.training.checkpoint import CHECKPOINT, load_checkpoint
+from attnlayers.training.learner import Learner
+from attnlayers.training.loop import Run
+from attnlayers.training.recipe import load_recipe, shipped_recipes
+
+from ..helpers import FIXTURES, SMALL, noise, run, small, write
+
+TINY = FIXTURES / "checkpoint-v1" / "recipe.toml"
+
+
+@pytest.fixture
+def images(tmp_path):
+    for index, top in enumerate((40, 120, 200)):
+        write(tmp_path / f"images/{index}.png", samples.astronaut()[top : top + 64, 170:250])
+    return tmp_path / "images"
+
+
+def command(images, out, *overrides, recipe=TINY):
+    return ["train", recipe, "--data", images, "--out", out, *(f"--set={each}" for each in overrides)]
+
+
+def train(*arguments, **options):
+    return run(*command(*arguments, **options))
+
+
+def interrupt_at(monkeypatch, stop):
+    step = Learner.step
+
+    def interrupted(self, inputs, targets, loss, index, rate):
+        if index == stop:
+            monkeypatch.setattr(Learner, "step", step)
+            raise KeyboardInterrupt
+        return step(self, inputs, targets, loss, index, rate)
+
+    monkeypatch.setattr(Learner, "step", interrupted)
+
+
+def assert_same_run(first, second, tolerance=0):
+    for name in (CHECKPOINT, "model/model.safetensors"):
+        assert_close(load_file(first / name), load_file(second / name), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+def test_training_beats_bicubic(images, tmp_path, optimizer):
+    settings = ["steps=100", "validate_every=50", "settings.dim=16", "data.batch=4", f"optimizer.kind={optimizer}"]
+    result = train(images, tmp_path / "run", *settings)
+    record = load_checkpoint(tmp_path / "run" / CHECKPOINT)[0]
+    assert [score.step for score in record.scores] == [0, 50, 100]
+    assert record.best().psnr > float(result.err.split("bicubic ")[1].split()[0]) + 0.3
+    assert al.from_pretrained(tmp_path / "run/model").scale == 2
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_every_shipped_recipe_runs_at_a_reduced_size(name, images, tmp_path):
+    recipe = load_recipe(name)
+    sizes = [f"settings.{key}={value}" for key, value in SMALL[recipe.model.split("-")[0]].items()]
+    sizes += ["steps=3", "data.patch=8", "data.batch=2", "finish.patch=12", "compile=false"]
+    result = train(images, tmp_path / "run", *sizes, recipe=name)
+    assert result.code == 0, result.err
+    assert al.from_pretrained(tmp_path / "run/model").scale == int(recipe.model[-1])
+
+
+@pytest.mark.parametrize("model", ["hat-x2", "atd-x3", "carn-m-x4"])
+def test_every_family_trains_and_resumes_bit_for_bit(model, images, tmp_path, monkeypatch):
+    settings = "".join(f"{key} = {value}\n" for key, value in SMALL[model.split("-")[0]].items())
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text(TINY.read_text().replace("mlaan-x2", model).split("[settings]")[0] + f"[settings]\n{settings}")
+    assert train(images, tmp_path / "whole", recipe=recipe).code == 0
+    interrupt_at(monkeypatch, 3)
+    assert train(images, tmp_path / "broken", recipe=recipe).code == 130
+    assert "Resuming at step 2" in train(images, tmp_path / "broken", recipe=recipe).err
+    assert_same_run(tmp_path / "whole", tmp_path / "broken")
+
+
+def test_after_kill_9_the_same_command_gives_the_same_weights(images, tmp_path):
+    arguments = [sys.executable, "-m", "attnlayers", *command(images, tmp_path / "killed", "steps=60")]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("step 4:"))
+        time.sleep(0.05)
+        process.kill()
+    assert "Resuming" in train(images, tmp_path / "killed", "steps=60").err
+    train(images, tmp_path / "whole", "steps=60")
+    assert_same_run(tmp_path / "whole", tmp_path / "killed")
+    assert not list((tmp_path / "killed").rglob("*.partial"))
+
+
+def test_two_processes_match_one(images, tmp_path):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        launch.append(f"--master-port={free.getsockname()[1]}")
+    arguments = command(images, tmp_path / "two", "optimizer.kind=adam", "optimizer.lr=1e-4")
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(
+        [*launch, "-m", "attnlayers", *arguments], capture_output=True, text=True, env=environment, timeout=200
+    )
+    assert done.stderr.count("Validation PSNR") == 1, done.stderr
+    train(images, tmp_path / "one", "optimizer.kind=adam", "optimizer.lr=1e-4")
+    assert_same_run(tmp_path / "one", tmp_path / "two", 1e-5)
+
+
+def test_a_time_budget_becomes_steps_once(images, tmp_path, monkeypatch):
+    monkeypatch.setattr("attnlayers.training.loop._seconds", lambda function, *rest: (function(*rest), 0.4)[1])
+    interrupt_at(monkeypatch, 7)
+    assert "10 steps" in train(images, tmp_path / "timed", "minutes=0.101").err  # 0.4 s a step, and 0.2 to validate
+    monkeypatch.delattr(Run, "_steps_within")
+    assert "Resuming at step 6 of 10" in train(images, tmp_path / "timed", "minutes=0.101").err
+    train(images, tmp_path / "counted", "steps=10")
+    assert_same_run(tmp_path / "timed", tmp_path / "counted")
+
+
+def test_a_version_1_checkpoint_resumes(tmp_path):
+    shutil.copytree(TINY.parent, tmp_path / "run")
+    result = train(TINY.parent / "images", tmp_path / "run")
+    assert "Resuming at step 2 of 6" in result.err
+    train(TINY.parent / "images", tmp_path / "whole")
+    assert_same_run(tmp_path / "run", tmp_path / "whole", 1e-4)
+
+
+@pytest.mark.parametrize(("in_chans", "scale"), [(1, 2), (3, 1)])
+def test_grey_deep_and_transparent_images_train(tmp_path, in_chans, scale):
+    for channels in (1, 2, 3, 4):
+        write(tmp_path / f"images/{channels}.png", noise(31, 33, channels, np.uint16 if channels % 2 else np.uint8))
+    assert (
+        train(tmp_path / "images", tmp_path / "run", f"settings.in_chans={in_chans}", f"settings.scale={scale}").code
+        == 0
+    )
+    assert al.from_pretrained(tmp_path / "run/model").in_chans == in_chans
+
+
+def test_starting_from_another_scale_reuses_what_fits(images, tmp_path):
+    source = small("mlaan-x4", dim=8, depth=1)
+    al.save_pretrained(source, tmp_path / "x4")
+    result = train(images, tmp_path / "run", f"init={tmp_path / 'x4'}", "optimizer.lr=1e-12")
+    assert "new tensors: tail.weight, tail.bias" in result.err
+    assert_close(al.from_pretrained(tmp_path / "run/model").head.weight, source.head.weight)
+
+
+def test_a_run_that_only_gets_worse_keeps_its_start(images, tmp_path):
+    assert "Nothing improved" in train(images, tmp_path / "run", "optimizer.lr=3").err
+
+
+def test_divergence_never_reaches_a_checkpoint(images, tmp_path, monkeypatch):
+    monkeypatch.setattr("attnlayers.training.learner._loss", lambda kind, outputs, targets: outputs.sum() * torch.nan)
+    result = train(images, tmp_path / "run")
+    assert (result.code, "diverged at step 1" in result.err) == (1, True)
+    assert all(value.isfinite().all() for value in load_file(tmp_path / "run" / CHECKPOINT).values())
+
+
+def test_every_bad_image_is_named_before_the_first_step(images, tmp_path):
+    write(images / "small.png", noise(9, 90))
+    (images / "broken.jpg").write_text("not an image")
+    result = train(images, tmp_path / "run")
+    assert (result.code, "small.png: 90x9 is too small" in result.err, "broken.jpg" in result.err) == (1, True, True)
+    assert not (tmp_path / "run" / CHECKPOINT).exists()
+
+
+def test_a_used_folder_is_protected(images, tmp_path):
+    out = tmp_path / "run"
+    train(images, out)
+    before = (out / "model/model.safetensors").read_bytes()
+    assert "data.batch was 2 and is now 4" in train(images, out, "data.batch=4").err
+    with FileLock(out / ".lock"):
+        assert "another training run" in train(images, out).err
+    write(images / "0.png", noise(64, 64))
+    assert "other images" in train(images, out).err
+    (out / CHECKPOINT).write_bytes((out / CHECKPOINT).read_bytes()[:-5])
+    assert f"{CHECKPOINT}: truncated" in train(images, out).err
+    (out / CHECKPOINT).unlink()
+    assert "no checkpoint to resume from" in train(images, out).err
+    assert (out / "model/model.safetensors").read_bytes() == before
