@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from .models.hat import HAT as HAT
     from .models.mlaan import MLAAN as MLAAN
     from .models.variants import create_model as create_model
+    from .ops import attention_backend as attention_backend
     from .pretrained.catalogue import list_models as list_models
     from .pretrained.loading import from_pretrained as from_pretrained
     from .pretrained.saved import save_pretrained as save_pretrained
@@ -53,6 +54,7 @@ _EXPORTS = {
     "models.hat": ["HAT"],
     "models.mlaan": ["MLAAN"],
     "models.variants": ["create_model"],
+    "ops": ["attention_backend"],
     "pretrained.catalogue": ["list_models"],
     "pretrained.loading": ["from_pretrained"],
     "pretrained.saved": ["save_pretrained"],

@@ -35,6 +35,13 @@ def randomise(module, deviation=0.3):
     return module
 
 
+def gradients(outputs, leaves):
+    """Of a fixed random projection of the outputs. Leaves that play no part get zeros."""
+    generator = torch.Generator().manual_seed(1)
+    loss = sum((y * torch.randn(y.shape, generator=generator).to(y)).sum() for y in tree_leaves(outputs))
+    return torch.autograd.grad(loss, leaves, materialize_grads=True)
+
+
 class Recorder(TorchDispatchMode):
     """Notes each operator that runs, and the most elements that any result holds in memory."""
 

@@ -31,12 +31,15 @@ class AdditiveHeads(nn.Module):
         nn.init.zeros_(self.transform_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        heads, width = self.pool.shape
-        q = self.query(x).unflatten(-1, (heads, width))
-        k = self.key(x).unflatten(-1, (heads, width))
-        logits = (q * (self.pool * width**-0.5)).sum(-1, keepdim=True)
-        context = ops.map_heads(ops.additive_context, self.groups, q, k, logits)
-        return (ops.unit_norm(q) + ops.headwise_linear(context, self.transform, self.transform_bias)).flatten(-2)
+        q, k = (project(x).unflatten(-1, self.pool.shape) for project in (self.query, self.key))
+        context = ops.map_heads(ops.additive_context, self.groups, q, k, ops.in_bands(self._logits, q))
+        return ops.in_bands(self._output, q, context).flatten(-2)
+
+    def _logits(self, q: Tensor) -> Tensor:
+        return (q * (self.pool * q.shape[-1] ** -0.5)).sum(-1, keepdim=True)
+
+    def _output(self, q: Tensor, context: Tensor) -> Tensor:
+        return ops.unit_norm(q) + ops.headwise_linear(context, self.transform, self.transform_bias)
 
 
 class EAA(nn.Module):

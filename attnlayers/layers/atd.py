@@ -28,7 +28,8 @@ class ConvFeedForward(nn.Module):
         init_transformer(self.fc1, self.fc2)
 
     def forward(self, x: Tensor) -> Tensor:
-        return to_map(ops.in_bands(self._mix, to_tokens(x, self.fc1.in_features), self.depthwise.kernel_size[0] // 2))
+        halo = self.depthwise.kernel_size[0] // 2
+        return to_map(ops.in_bands(self._mix, to_tokens(x, self.fc1.in_features), halo=halo))
 
     def _mix(self, x: Tensor) -> Tensor:
         h = F.gelu(self.fc1(self.norm(x)))
@@ -106,7 +107,12 @@ class ATDLayer(nn.Module):
         init_transformer(self.qkv)
 
     def forward(self, x: Tensor, dictionary: Tensor) -> tuple[Tensor, Tensor]:
-        n = self.norm(x)
+        x, similarity = self._attend(x, dictionary)
+        x = ops.add(x, self.feed_forward(x))
+        return x, dictionary if self.adr is None else self.adr(dictionary, similarity, x)
+
+    def _attend(self, x: Tensor, dictionary: Tensor) -> tuple[Tensor, Tensor | None]:
+        n, similarity = self.norm(x), None
         qkv = to_map(self.qkv(to_tokens(n, self.qkv.in_features)))
         x = ops.add(x, self.window(qkv))
         if self.tdca is not None:
@@ -114,8 +120,7 @@ class ATDLayer(nn.Module):
             x = ops.add(x, retrieved)
         if self.acmsa is not None:
             x = ops.add(x, self.acmsa(qkv, similarity))
-        x = ops.add(x, self.feed_forward(x))
-        return x, dictionary if self.adr is None else self.adr(dictionary, similarity, x)
+        return x, similarity
 
 
 class ATDBlock(nn.Module):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..checks import check_divides, check_flags, check_int
-from .layout import Device, Factory, channels_last
+from .layout import Device, Factory, channels_last, in_bands
 from .parts import Stack, conv3x3
 
 
@@ -81,6 +81,13 @@ class EfficientResidualBlock(nn.Module):
         return ops.add(x, self.conv3(self.conv2(self.conv1(x).relu_()).relu_())).relu_()
 
 
+class Fusion(nn.Conv2d):
+    """``ReLU(conv1x1(maps, concatenated))``."""
+
+    def forward(self, x: Tensor, *others: Tensor) -> Tensor:
+        return super().forward(torch.cat([x, *others], 1)).relu_()
+
+
 class CascadingBlock(nn.Module):
     """A cascade: each step fuses the input and the outputs of all units so far.
 
@@ -129,7 +136,7 @@ class CascadingBlock(nn.Module):
         with nullcontext() if device is None else torch.device(device):
             self.units = Stack(unit(dim) for _ in range(1 if shared else depth)).to(device=device, dtype=dtype)
         self.fusions = nn.ModuleList(
-            nn.Conv2d((step + 2) * dim, dim, 1, device=device, dtype=dtype) for step in range(depth if cascade else 0)
+            Fusion((step + 2) * dim, dim, 1, device=device, dtype=dtype) for step in range(depth if cascade else 0)
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -139,5 +146,5 @@ class CascadingBlock(nn.Module):
             x = self.units.call(self.units[step % len(self.units)], x)
             if self.fusions:
                 outputs.append(x)
-                x = self.fusions[step](torch.cat(outputs, 1)).relu_()
+                x = in_bands(self.fusions[step], *outputs)
         return x

@@ -28,9 +28,13 @@ def to_map(x: Tensor) -> Tensor:
     return x.permute(0, 3, 1, 2)
 
 
-def in_bands(function: Callable[[Tensor], Tensor], x: Tensor, halo: int = 0) -> Tensor:
-    """`ops.in_bands` for a function of (B, C, H, W)."""
-    return to_map(ops.in_bands(lambda band: function(to_map(band)).permute(0, 2, 3, 1), x.permute(0, 2, 3, 1), halo))
+def in_bands(function: Callable[..., Tensor], *maps: Tensor, halo: int = 0) -> Tensor:
+    """`ops.in_bands` for a function of (B, C, H, W) maps."""
+
+    def of_tokens(*bands: Tensor) -> Tensor:
+        return function(*map(to_map, bands)).permute(0, 2, 3, 1)
+
+    return to_map(ops.in_bands(of_tokens, *(x.permute(0, 2, 3, 1) for x in maps), halo=halo))
 
 
 def channels_last(x: Tensor, dim: int) -> Tensor:

@@ -21,7 +21,7 @@ class Tiling(NamedTuple):
     multiple: int  # tiles start at multiples of this, so that their windows are the whole image's
     overlap: int  # shared by neighbouring tiles
     margin: int  # the outermost part of the overlap, which is dropped; the rest is blended
-    floats_per_pixel: int  # a bound on the working memory of inference
+    floats_per_pixel: int  # a bound on the memory of inference, the allocator's waste included
 
 
 class Network(nn.Module):

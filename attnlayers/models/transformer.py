@@ -54,7 +54,7 @@ class Transformer(Network):
 
     def tiling(self) -> Tiling:
         dim, window = self.settings["dim"], self.settings["window_size"]
-        floats = int(dim * (20 + 2 * self.settings["mlp_ratio"])) + 5 * self.settings.get("num_tokens", 0)
+        floats = int(dim * (20 + 2 * self.settings["mlp_ratio"])) + 10 * self.settings.get("num_tokens", 0)
         return Tiling(256, window, overlap=32, margin=8, floats_per_pixel=floats + 24 * self.scale**2)
 
     def forward(self, image: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Stateless attention maths on channels-last tensors: maps are (B, H, W, C), or (B, H, W, heads, d)."""
 
 from .additive import additive_context, headwise_linear
-from .attention import attention
+from .attention import attention, attention_backend
 from .bands import in_bands, in_bands_of_tiles
 from .dictionary import cosine_attention, pool_by_similarity
 from .neighbourhoods import (
@@ -16,7 +16,7 @@ from .neighbourhoods import (
     windows,
 )
 from .pointwise import add, linear, unit_norm, without_autocast
-from .shift import shift_linear
+from .shift import shift_channels
 
 __all__ = [
     "COLUMNS",
@@ -29,6 +29,7 @@ __all__ = [
     "add",
     "additive_context",
     "attention",
+    "attention_backend",
     "cosine_attention",
     "headwise_linear",
     "in_bands",
@@ -36,7 +37,7 @@ __all__ = [
     "linear",
     "map_heads",
     "pool_by_similarity",
-    "shift_linear",
+    "shift_channels",
     "unit_norm",
     "windows",
     "without_autocast",

@@ -14,15 +14,16 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """``F.linear``. A float32 map on the CPU goes through oneDNN, which on AMD is twice as fast as MKL."""
     plain = x.ndim != 4 or not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu")
     if plain or torch.compiler.is_compiling():
-        return F.linear(x, weight, bias)
+        return F.linear(x.contiguous(), weight, bias)  # or the bias would be a pass of its own
     return F.conv2d(x.contiguous().permute(0, 3, 1, 2), weight[..., None, None], bias).permute(0, 2, 3, 1)
 
 
 def add(x: Tensor, branch: Tensor, alpha: float = 1.0) -> Tensor:
     """``x + alpha * branch``. In CPU inference it may reuse ``branch``, which the caller must not need."""
-    if is_cpu_inference(x) and branch.dtype == x.dtype:
-        return torch.add(x, branch, alpha=alpha, out=branch)
-    return torch.add(x, branch, alpha=alpha)
+    if not is_cpu_inference(x) or torch.promote_types(x.dtype, branch.dtype) != x.dtype:
+        return torch.add(x, branch, alpha=alpha)
+    branch = branch.to(x.dtype)  # a sum of mixed types would make this copy too, and then another
+    return torch.add(x, branch, alpha=alpha, out=branch)
 
 
 def widen(x: Tensor) -> Tensor:

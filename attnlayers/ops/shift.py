@@ -1,19 +1,17 @@
-"""The shift convolution."""
+"""The shift of the shift convolution."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .pointwise import linear
 
-
-def shift_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Move four fifths of a (B, H, W, C) map's channels left, right, up and down, then mix them."""
+def shift_channels(x: Tensor) -> Tensor:
+    """Move four fifths of a (B, H, W, C) map's channels left, right, up and down, for a product that follows."""
     if x.is_cpu and torch.is_autocast_enabled("cpu") and x.dtype == torch.float32:
         x = x.to(torch.get_autocast_dtype("cpu"))  # the product would do it anyway: move half the bytes
     opaque = x.is_cpu and torch.compiler.is_compiling() and not torch.compiler.is_exporting()
-    return linear(_opaque_shift(x, False) if opaque else _Shift.apply(x, False), weight, bias)
+    return _opaque_shift(x, False) if opaque else _Shift.apply(x, False)
 
 
 def _shift(x: Tensor, reverse: bool) -> Tensor:

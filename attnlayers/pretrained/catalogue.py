@@ -39,7 +39,7 @@ _CARN_M = (
 CATALOGUE = {
     "mlaan-x4": Entry(
         Bundled("mlaan-x4"),
-        "88e937c69f3585ef03c2df6ccf1f452ea5cfcc0522e0d4ed99c715ce3e823f41",
+        "ffc4614f731d1454acfe60299f0a9b9fb2b109c590ae28c4bdc26ea3bf500318",
         4, 748_336, "CC BY-SA 4.0", measured=_sets(0.0, 0.0),
     ),
     "hat-s-x4": Entry(

@@ -18,20 +18,13 @@ import attnlayers as al
 from attnlayers.models.network import Network
 from attnlayers.ops import bands
 
-from ..helpers import randomise
+from ..helpers import gradients, randomise
 from .cases import CASES
 
 every_layer = pytest.mark.parametrize("case", CASES, ids=str)
 drop_ins = pytest.mark.parametrize("case", [case for case in CASES if case.arguments == ("x",)], ids=str)
 sides = st.integers(1, 13)
 EXACT = {"rtol": 1e-9, "atol": 1e-9}
-
-
-def gradients(outputs, leaves):
-    """Of a fixed random projection of the outputs. Leaves that play no part get zeros."""
-    generator = torch.Generator().manual_seed(1)
-    loss = sum((y * torch.randn(y.shape, generator=generator).to(y)).sum() for y in tree_leaves(outputs))
-    return torch.autograd.grad(loss, leaves, materialize_grads=True)
 
 
 def multiply_adds(case, height, width, dim=64):

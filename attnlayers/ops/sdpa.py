@@ -1,10 +1,9 @@
-"""Softmax attention of each query over its neighbourhood."""
+"""The default backend: gather each neighbourhood's tokens, and call PyTorch's fused kernel."""
 
 from functools import partial
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
 from .bands import band_rows
@@ -13,25 +12,9 @@ from .neighbourhoods import Categories, Neighbourhood, Overlapping, Tiles, join,
 
 
 def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    neighbourhood: Neighbourhood,
-    table: Tensor | None = None,
-    scale: float | None = None,
+    q: Tensor, k: Tensor, v: Tensor, neighbourhood: Neighbourhood, table: Tensor | None, scale: float
 ) -> Tensor:
-    """``softmax(scale q k^T + bias) v`` within each neighbourhood.
-
-    Args:
-        q: Queries, (B, H, W, heads, d), as are the keys, the values and the result.
-        k: Keys.
-        v: Values.
-        neighbourhood: Which keys each query sees.
-        table: The relative position bias of square windows, (S * S, heads). For windows of M queries and
-            K keys a side, S = M + K - 1, and the row is ``(yq - yk + K - 1) S + (xq - xk + K - 1)``.
-        scale: ``1 / sqrt(d)`` if left out.
-    """
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    """As `ops.attention`."""
     if isinstance(neighbourhood, Categories):
         return _attend_categories(q, k, v, neighbourhood, scale)
     if isinstance(neighbourhood, Overlapping):
@@ -57,7 +40,7 @@ def _attend_overlapping(
             zeros = (0, 0, 0, 0, margin, margin + -width % size, max(-start, 0), max(stop - height, 0))
             return F.pad(x[:, max(start, 0) : stop], zeros)
 
-        queries = rearrange(cut(q, 0), "b (i h) (j w) n d -> b i h j w n d", h=size, w=size)
+        queries = cut(q, 0).unflatten(2, (-1, size)).unflatten(1, (-1, size))
         keys, values = (
             cut(x, reach).unfold(1, side, size).unfold(2, side, size).permute(0, 1, 5, 2, 6, 3, 4) for x in (k, v)
         )
@@ -76,14 +59,20 @@ def _attend_categories(q: Tensor, k: Tensor, v: Tensor, categories: Categories, 
     size, order = min(tokens, categories.size), categories.order()
     filled = torch.cat([order, order.flip(1)[:, : -tokens % size]], 1)
     samples, places = (torch.arange(n, device=q.device) for n in (batch, tokens))
-    rows = (filled + samples[:, None] * tokens).flatten()
-    groups = (
-        pad_heads(x.flatten(0, 2).index_select(0, rows)).unflatten(0, (-1, size)).transpose(1, 2) for x in (q, k, v)
-    )
-    out = fused_attention(*groups, bias=None, scale=scale).transpose(1, 2).flatten(0, 1)
+    rows = (filled + samples[:, None] * tokens).view(-1, size)
+
+    def attend(rows: Tensor) -> Tensor:
+        groups = (
+            pad_heads(x.flatten(0, 2).index_select(0, rows.flatten())).unflatten(0, rows.shape) for x in (q, k, v)
+        )
+        return fused_attention(*(x.transpose(1, 2) for x in groups), bias=None, scale=scale).transpose(1, 2)
+
+    step = band_rows(q)
+    chunks = [rows] if step is None else rows.split(max(1, len(rows) * step // q.shape[1]))
+    out = join([attend(chunk)[..., : q.shape[-1]] for chunk in chunks], 0).flatten(0, 1)
     ranks = torch.empty_like(order).scatter(1, order, places.expand_as(order))
     back = (ranks + samples[:, None] * filled.shape[1]).flatten()
-    return out.index_select(0, back)[..., : q.shape[-1]].unflatten(0, q.shape[:3])
+    return out.index_select(0, back).unflatten(0, q.shape[:3])
 
 
 def _attend_tiles(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:
