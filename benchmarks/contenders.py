@@ -1,0 +1,132 @@
+"""One thing to time, living in a process of its own so that its peak memory is its alone."""
+
+import re
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import attnlayers as al
+from attnlayers.pretrained.official.checkpoints import export_official
+
+LAYERS = {"MLAW": 64, "HAB": 180, "OCAB": 180}
+
+
+@dataclass(frozen=True)
+class Contender:
+    subject: str  # a variant's name, or one of LAYERS
+    side: str = "ours"  # or "triton"; or the baselines, "spandrel" and "oracle"
+    size: int = 256
+    batch: int = 1
+    training: bool = False
+    bf16: bool = False
+    compiled: bool = False
+    groups: int | None = None  # cut a transformer down to this many residual groups
+
+    def build(self, device: str) -> tuple[nn.Module, Tensor]:
+        torch.manual_seed(0)
+        if self.subject in LAYERS:
+            channels = LAYERS[self.subject]
+            module = getattr(al, self.subject)(channels, device=device)
+        else:
+            settings = {"depths": [6] * self.groups} if self.groups else {}
+            channels, module = 3, al.create_model(self.subject, **settings, device=device)
+        return module, torch.rand(self.batch, channels, self.size, self.size, device=device)
+
+    def flops(self) -> int:
+        """Counted on our network, where fused attention counts too. A training step is three forward passes."""
+        module, x = self.build("meta")
+        with FlopCounterMode(display=False) as counter:
+            module(x)
+        return counter.get_total_flops() * (3 if self.training else 1)
+
+
+def serve(contender: Contender, device: str, pipe: Connection) -> None:
+    """Answer each request with one run's seconds and the peak bytes so far above the idle process."""
+    warnings.simplefilter("ignore")
+    step = _prepare(contender, device)
+    peak = _watch_memory(device)
+    pipe.send("ready")
+    while pipe.recv():
+        began = time.perf_counter()
+        try:
+            step()
+        except torch.OutOfMemoryError:
+            pipe.send(None)
+            continue
+        if device == "cuda":
+            torch.cuda.synchronize()
+        pipe.send((time.perf_counter() - began, peak()))
+
+
+def _prepare(contender: Contender, device: str) -> Callable[[], None]:
+    module, x = contender.build(device)
+    if contender.side == "spandrel":
+        module = _peer(module).to(device)
+    module.train(contender.training)
+    forward = _oracle(contender.subject, module) if contender.side == "oracle" else module
+    if contender.compiled:  # block by block on both sides: whole networks take many minutes to compile
+        blocks = [m for m in module.modules() if re.fullmatch("HAB|OCAB|ATD(Transformer)?Layer", type(m).__name__)]
+        assert blocks, "found no blocks to compile"
+        for block in blocks:
+            block.compile(dynamic=False)
+    optimizer = torch.optim.Adam(module.parameters(), 1e-5) if contender.training else None
+
+    def step() -> None:
+        with (
+            torch.set_grad_enabled(contender.training),
+            torch.autocast(device, torch.bfloat16, enabled=contender.bf16),
+            al.attention_backend("triton") if contender.side == "triton" else nullcontext(),
+        ):
+            y = forward(x)
+        if optimizer is not None:
+            y.float().abs().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return step
+
+
+def _peer(model: nn.Module) -> nn.Module:
+    import spandrel
+
+    with tempfile.TemporaryDirectory() as folder:
+        export_official(model, Path(folder) / "model.pth")
+        return spandrel.ModelLoader().load_from_file(Path(folder) / "model.pth").model
+
+
+def _oracle(subject: str, module: nn.Module) -> Callable[[Tensor], Tensor]:
+    from tests.reference import carn, hat, mlaan
+
+    p = dict(module.named_parameters())
+    axial, window = {"window_size": 8, "num_heads": 8}, {"window_size": 16, "num_heads": 6}
+    return {
+        "mlaan-x4": lambda x: mlaan.mlaan(p, x, 4, depth=24, kernel="additive", **axial),
+        "carn-x4": lambda x: carn.carn(p, x, 4),
+        "carn-m-x4": lambda x: carn.carn(p, x, 4),
+        "MLAW": lambda x: mlaan.mlaw(p, x, kernel="softmax", **axial),
+        "HAB": lambda x: hat.hab(p, x, shift=False, **window),
+        "OCAB": lambda x: hat.ocab(p, x, overlap_ratio=0.5, **window),
+    }[subject]
+
+
+def _watch_memory(device: str) -> Callable[[], int]:
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        idle = torch.cuda.memory_allocated()
+        return lambda: torch.cuda.max_memory_allocated() - idle
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    idle = _status("VmRSS")
+    return lambda: _status("VmHWM") - idle
+
+
+def _status(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])

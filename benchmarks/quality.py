@@ -1,0 +1,47 @@
+"""What tiles and bfloat16 cost in PSNR: ``python -m benchmarks.quality SET... [--model NAME]...``."""
+
+import argparse
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+
+import attnlayers as al
+from attnlayers.analysis.metrics import psnr
+from attnlayers.imaging.bicubic import crop_to_multiple
+from attnlayers.imaging.datasets import find_pairs
+from attnlayers.imaging.files import read_colours, to_float, with_channels
+
+from .report import write_table
+
+WAYS = [(4096, "float32"), (96, "float32"), (4096, "bf16")]
+
+
+def compare(model: al.MLAAN, folder: Path) -> list[str]:
+    scores, levels = [], 0
+    for original, supplied in find_pairs(folder, model.scale).values():
+        truth = with_channels(crop_to_multiple(to_float(read_colours(original)), model.scale), 3)
+        outputs = [al.upscale(model, read_colours(supplied), tile=tile, precision=kind) for tile, kind in WAYS]
+        scores.append([psnr(with_channels(to_float(output), 3), truth, model.scale) for output in outputs])
+        levels = max(levels, np.abs(outputs[0].astype(int) - outputs[1]).max())
+    whole, tiled, rough = map(fmean, zip(*scores, strict=True))
+    return [f"{whole - tiled:.4f}", str(levels), f"{whole - rough:.4f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sets", nargs="+", type=Path, help="sets that supply their inputs")
+    parser.add_argument("--model", action="append", required=True)
+    options = parser.parse_args()
+    rows = [
+        [Path(name).name, folder.name, *compare(al.from_pretrained(name), folder)]
+        for name in options.model
+        for folder in options.sets
+    ]
+    words = [folder.name for folder in options.sets] + [f"--model {Path(name).name}" for name in options.model]
+    header = ["Model", "Set", "dB lost to 96-pixel tiles", "Largest change by tiles, in levels", "dB lost to bf16"]
+    write_table("cpu-quality", f"python -m benchmarks.quality {' '.join(words)}", "cpu", header, rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,25 @@
+"""The tables under ``docs/results``."""
+
+import re
+from pathlib import Path
+
+import torch
+
+RESULTS = Path(__file__).parents[1] / "docs" / "results"
+
+
+def hardware(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    info = Path("/proc/cpuinfo").read_text()
+    name = "".join(re.findall(r"model name\s*: (.*)", info)[:1]) or "a CPU"
+    extension = " with AMX" if "amx_bf16" in info else " with AVX-512 BF16" if "avx512_bf16" in info else ""
+    return f"{name}{extension}, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
+
+
+def write_table(name: str, command: str, device: str, header: list[str], rows: list[list[str]], note: str = "") -> None:
+    table = ["| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows]]
+    text = "\n".join([f"`{command}` on {hardware(device)}, torch {torch.__version__}. {note}".strip(), "", *table, ""])
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    (RESULTS / f"{name}.md").write_text(text, encoding="utf-8")
+    print(text, flush=True)
