@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 def train(
     recipe: Annotated[str, Argument(help="A TOML file, or a shipped recipe such as mlaan/x4.")],
-    data: Annotated[Path, Option(help="A folder of original images.")],
+    data: Annotated[Path, Option(help="A folder of originals, or a set of pairs.")],
     out: Annotated[Path, Option(help="The run's folder. The result is OUT/model.")],
     val: Annotated[Path | None, Option(help="Images to validate on. By default a few of DATA are held out.")] = None,
     overrides: Annotated[
@@ -21,6 +21,11 @@ def train(
 
     settings = load_recipe(recipe, overrides or [])
 
+    import torch
+
     from ..training.loop import train
 
-    train(settings, data, out, val)
+    try:
+        train(settings, data, out, val)
+    except torch.OutOfMemoryError:
+        raise MemoryError("the GPU is out of memory; add --set accumulate=4 or --set checkpointing=true") from None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..pretrained.tensors import read_safetensors, write_safetensors
 from ..storage import atomic
-from .recipe import Recipe
+from .recipe import MACHINE_KEYS, Recipe
 
 FORMAT_VERSION = "1"
 CHECKPOINT = "checkpoint.safetensors"
@@ -25,7 +25,7 @@ class Record(msgspec.Struct):
 
     recipe: Recipe
     config: dict[str, Any]  # the network's, as in a saved model
-    images: str  # a fingerprint of the training and validation pixels
+    images: str  # a fingerprint of the training and validation files
     steps: int
     step: int = 0
     seconds: float = 0.0
@@ -61,4 +61,4 @@ def differences(stored: Any, given: Any, key: str = "") -> list[str]:
     if isinstance(stored, dict) and isinstance(given, dict):
         names = sorted(stored.keys() | given.keys())
         return [line for n in names for line in differences(stored.get(n), given.get(n), f"{key}.{n}".lstrip("."))]
-    return [] if stored == given else [f"{key} was {stored!r} and is now {given!r}"]
+    return [] if stored == given or key in MACHINE_KEYS else [f"{key} was {stored!r} and is now {given!r}"]

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,7 @@ class Learner:
         self.average = copy.deepcopy(model).eval().requires_grad_(False)
         self.dtype = torch.bfloat16 if recipe.precision == "bf16" else torch.float32
         self.optimizers = make_optimizers(model, recipe.optimizer, self.dtype)
+        model.set_grad_checkpointing(recipe.checkpointing)
         if recipe.compile:
             for block in model.repeated_blocks():  # the blocks are alike, so one compilation serves all
                 block.compile(dynamic=False)
@@ -27,11 +29,16 @@ class Learner:
 
     def step(self, inputs: Tensor, targets: Tensor, loss_kind: Loss, step: int, rate: float) -> float:
         """Learn from a batch, at this multiple of the learning rate, and return the loss."""
-        device = self.accelerator.device
-        with torch.autocast(device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            outputs = self.distributed(inputs.to(device))
-        loss = _loss(loss_kind, outputs.float(), targets.to(device))
-        self.accelerator.backward(loss)
+        # Seeded by the step, so that no generator's state needs saving.
+        torch.manual_seed(hash((self.recipe.seed, step, self.accelerator.process_index)) % 2**32)
+        parts = list(zip(inputs.chunk(self.recipe.accumulate), targets.chunk(self.recipe.accumulate), strict=True))
+        loss = torch.zeros((), device=self.accelerator.device)
+        for number, (x, y) in enumerate(parts, 1):
+            with self.accelerator.no_sync(self.distributed) if number < len(parts) else nullcontext():
+                share = _loss(loss_kind, self._forward(x, y.shape[-1] // x.shape[-1]), y.to(loss.device))
+                share = share * len(x) / len(inputs)
+                share.backward()
+            loss += share.detach()
         # Gradients are the same in every process by now, so all of them stop together.
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.optimizer.clip or torch.inf)
         if not norm.isfinite():
@@ -43,6 +50,11 @@ class Learner:
             optimizer.zero_grad()
         update_average(self.average, self.model, self.recipe.ema, step)
         return loss.item()
+
+    def _forward(self, inputs: Tensor, scale: int) -> Tensor:
+        device, options = self.accelerator.device, {} if scale == self.model.scale else {"scale": scale}
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+            return self.distributed(inputs.to(device, non_blocking=True), **options).float()
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor that the next step depends on, under its parameter's name."""

@@ -1,35 +1,48 @@
-"""What a training run shows."""
+"""What a training run shows while it runs: lines, a progress bar and TensorBoard's curves."""
 
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Self
+
+from torch.utils.tensorboard import SummaryWriter
 
 from ..terminal import console, plain, progress_bar
-from .checkpoint import Record
+from .checkpoint import Record, Score
+
+_STEPS_A_POINT = 20
 
 
-class Reporter:
-    def __init__(self, quiet: bool) -> None:
-        self.console = console(quiet=quiet)
+class Reporter(ExitStack):
+    """Only the main process's reporter prints or writes."""
+
+    def __init__(self, main: bool) -> None:
+        super().__init__()
+        self.console = console(quiet=not main)
         self.bar = progress_bar(self.console)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        if self.bar.live.is_started:
-            self.bar.stop()
+        self.board: SummaryWriter | None = None
+        self.losses: list[float] = []
 
     def say(self, text: str) -> None:
         self.console.print(plain(text))
 
-    def start(self, step: int, steps: int) -> None:
-        self.step = step
-        self.task = self.bar.add_task("starting", completed=step, total=steps)
-        self.bar.start()
+    def start(self, record: Record, out: Path) -> None:
+        self.task = self.bar.add_task("starting", completed=record.step, total=record.steps)
+        if not self.console.quiet:
+            self.enter_context(self.bar)
+            self.board = self.enter_context(SummaryWriter(str(out / "tensorboard"), purge_step=record.step + 1))
 
-    def advance(self, loss: float) -> None:
-        self.step += 1
-        self.bar.update(self.task, completed=self.step, description=f"step {self.step}, loss {loss:.4f}")
+    def advance(self, step: int, loss: float, rate: float) -> None:
+        self.bar.update(self.task, completed=step, description=f"step {step}, loss {loss:.4f}")
+        if self.board is not None:
+            self.losses.append(loss)
+            if step % _STEPS_A_POINT == 0 or step == 1:
+                self.board.add_scalar("train/loss", sum(self.losses) / len(self.losses), step)
+                self.board.add_scalar("train/lr", rate, step)
+                self.losses.clear()
+
+    def score(self, score: Score) -> None:
+        self.say(f"step {score.step}: {score.psnr:.3f} dB on the validation images")
+        if self.board is not None:
+            self.board.add_scalar("validation/psnr", score.psnr, score.step)
 
     def verdict(self, record: Record, bicubic: float, model: Path) -> None:
         best, start = record.best(), record.scores[0]
@@ -37,4 +50,6 @@ class Reporter:
         if best.step == 0:
             self.say(f"Nothing improved on the start, so {model} holds the starting weights")
         else:
-            self.say(f"{model} holds the weights of step {best.step}")
+            self.say(
+                f"{model} holds the weights of step {best.step}" + ", still worse than bicubic" * (best.psnr < bicubic)
+            )

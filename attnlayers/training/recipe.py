@@ -17,6 +17,7 @@ Positive = Annotated[float, Meta(gt=0, le=1e9)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 BelowOne = Annotated[float, Meta(ge=0, lt=1)]
 Loss = Literal["l1", "l2"]
+MACHINE_KEYS = ("compile", "checkpointing", "accumulate", "workers")  # they change only rounding, so a resume may
 
 
 class Table(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -28,6 +29,9 @@ class Data(Table, frozen=True):
     batch: Count = 16
     draws: Count = 1
     permute_colours: bool = False
+    degradation: Literal["bicubic", "real"] = "bicubic"
+    scales: tuple[Count, ...] = ()
+    skip_small: bool = False
 
 
 class Optimizer(Table, frozen=True):
@@ -67,7 +71,7 @@ class Phase(Table, frozen=True):
 
 
 class Recipe(Table, frozen=True):
-    model: str
+    model: str | None = None
     settings: dict[str, Any] = {}
     init: str | None = None
     steps: Count | None = None
@@ -77,6 +81,9 @@ class Recipe(Table, frozen=True):
     ema: BelowOne = 0.999
     precision: Literal["float32", "bf16"] = "float32"
     compile: bool = False
+    checkpointing: bool = False
+    accumulate: Count = 1
+    workers: Annotated[int, Meta(ge=0, le=256)] | None = None
     validate_every: Count = 1000
     data: Data = Data()
     optimizer: Optimizer = Optimizer()
@@ -86,6 +93,8 @@ class Recipe(Table, frozen=True):
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.minutes is None):
             raise ValueError("give either steps or minutes")
+        if not self.model and not self.init:
+            raise ValueError("give a model, or init to start from")
 
     def phases(self) -> list[tuple[float, Phase]]:
         """Each phase that takes place, in order, with its fraction of the steps."""
@@ -107,7 +116,7 @@ def shipped_recipes() -> dict[str, Path]:
     """The recipes that come with the package, by names such as ``mlaan/x4``."""
     here = Path(__file__).parent
     root = here / "recipes" if (here / "recipes").is_dir() else here.parents[1] / "recipes"  # wheel, or clone
-    return {f"{path.parent.name}/{path.stem}": path for path in sorted(root.glob("*/*.toml"))}
+    return {path.relative_to(root).with_suffix("").as_posix(): path for path in sorted(root.rglob("*.toml"))}
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:

@@ -13,6 +13,7 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file
 from skimage import data as samples
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 
 import attnlayers as al
@@ -21,7 +22,7 @@ from attnlayers.training.learner import Learner
 from attnlayers.training.loop import Run
 from attnlayers.training.recipe import load_recipe, shipped_recipes
 
-from ..helpers import FIXTURES, SMALL, noise, run, small, write
+from ..helpers import FIXTURES, SMALL, noise, read, run, small, write
 
 TINY = FIXTURES / "checkpoint-v1" / "recipe.toml"
 
@@ -66,16 +67,23 @@ def test_training_beats_bicubic(images, tmp_path, optimizer):
     assert [score.step for score in record.scores] == [0, 50, 100]
     assert record.best().psnr > float(result.err.split("bicubic ")[1].split()[0]) + 0.3
     assert al.from_pretrained(tmp_path / "run/model").scale == 2
+    board = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
+    assert [event.value for event in board.Scalars("validation/psnr")] == pytest.approx([s.psnr for s in record.scores])
+    assert all(read(tmp_path / "run" / name).std() > 5 for name in ("curve.png", "before-after.png"))
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_every_shipped_recipe_runs_at_a_reduced_size(name, images, tmp_path):
     recipe = load_recipe(name)
-    sizes = [f"settings.{key}={value}" for key, value in SMALL[recipe.model.split("-")[0]].items()]
+    model = recipe.model or recipe.init
+    sizes = [f"settings.{key}={value}" for key, value in SMALL[model.split("-")[0]].items()]
+    if recipe.init:
+        al.save_pretrained(small(model), tmp_path / "init")
+        sizes.append(f"init={tmp_path / 'init'}")
     sizes += ["steps=3", "data.patch=8", "data.batch=2", "finish.patch=12", "compile=false"]
     result = train(images, tmp_path / "run", *sizes, recipe=name)
     assert result.code == 0, result.err
-    assert al.from_pretrained(tmp_path / "run/model").scale == int(recipe.model[-1])
+    assert al.from_pretrained(tmp_path / "run/model").scale == int(model[-1])
 
 
 @pytest.mark.parametrize("model", ["hat-x2", "atd-x3", "carn-m-x4"])
@@ -116,6 +124,36 @@ def test_two_processes_match_one(images, tmp_path):
     assert_same_run(tmp_path / "one", tmp_path / "two", 1e-5)
 
 
+@pytest.mark.parametrize("setting", ["accumulate=2", "accumulate=5", "checkpointing=true", "workers=1"])
+def test_settings_for_the_machine_change_only_rounding(images, tmp_path, setting):
+    common = ["optimizer.kind=adam", "optimizer.lr=1e-4", "data.batch=3", "data.degradation=real"]
+    assert (
+        train(images, tmp_path / "plain", *common).code == train(images, tmp_path / "other", *common, setting).code == 0
+    )
+    assert_same_run(tmp_path / "plain", tmp_path / "other", 1e-5)
+    assert "Resuming" in train(images, tmp_path / "plain", *common, setting).err
+
+
+def test_one_run_trains_all_of_carns_scales(images, tmp_path):
+    train(
+        images,
+        tmp_path / "run",
+        "steps=12",
+        "settings.dim=8",
+        "data.patch=8",
+        "data.batch=1",
+        recipe="carn/m-multi-scale",
+    )
+    state = load_file(tmp_path / "run" / CHECKPOINT)
+    steps = [int(state[f"optimizer/upsamplers.x{scale}.0.weight/step"]) for scale in (2, 3, 4)]
+    assert sum(steps) == 12
+
+
+def test_finetune_starts_from_the_bundled_weights(images, tmp_path):
+    result = train(images, tmp_path / "run", "steps=1", "data.patch=8", recipe="finetune")
+    assert (result.code, "Starting from mlaan-x4; new tensors: none" in result.err) == (0, True)
+
+
 def test_a_time_budget_becomes_steps_once(images, tmp_path, monkeypatch):
     monkeypatch.setattr("attnlayers.training.loop._seconds", lambda function, *rest: (function(*rest), 0.4)[1])
     interrupt_at(monkeypatch, 7)
@@ -126,12 +164,19 @@ def test_a_time_budget_becomes_steps_once(images, tmp_path, monkeypatch):
     assert_same_run(tmp_path / "timed", tmp_path / "counted")
 
 
-def test_a_version_1_checkpoint_resumes(tmp_path):
+def test_a_version_1_checkpoint_opens_whole_and_resumes(tmp_path, monkeypatch):
     shutil.copytree(TINY.parent, tmp_path / "run")
+    step, states = Learner.step, []
+
+    def watched(self, *arguments):
+        states.append({key: value.clone() for key, value in self.state().items()})
+        return step(self, *arguments)
+
+    monkeypatch.setattr(Learner, "step", watched)
     result = train(TINY.parent / "images", tmp_path / "run")
-    assert "Resuming at step 2 of 6" in result.err
-    train(TINY.parent / "images", tmp_path / "whole")
-    assert_same_run(tmp_path / "run", tmp_path / "whole", 1e-4)
+    assert (result.code, "Resuming at step 2 of 6" in result.err, len(states)) == (0, True, 4)
+    assert_close(states[0], load_file(TINY.parent / CHECKPOINT), rtol=0, atol=0)
+    assert [score.step for score in load_checkpoint(tmp_path / "run" / CHECKPOINT)[0].scores] == [0, 2, 4, 6]
 
 
 @pytest.mark.parametrize(("in_chans", "scale"), [(1, 2), (3, 1)])

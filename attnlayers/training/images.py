@@ -1,0 +1,81 @@
+"""A run's training and validation images, all checked before the first step."""
+
+import hashlib
+from pathlib import Path
+
+from ..imaging.datasets import find_pairs
+from .store import Store
+
+MAX_HELD_OUT = 8
+
+Supplied = dict[Path, dict[int, Path]]
+"""For each original, the inputs that its set supplies, by scale."""
+
+
+class Images:
+    """Without a validation folder, a tenth of the images are held out, at most eight. A set too small to spare
+    one is validated on itself. ``problems`` names every file that is unpaired, unreadable, too small or wrongly
+    scaled.
+    """
+
+    def __init__(self, data: Path, validation: Path | None, scales: list[int], store: Store) -> None:
+        self.store, self.scales = store, scales
+        self.problems: list[str] = []
+        found = self._find(data)
+        if validation is None:
+            originals, count = list(found), min(len(found) // 10, MAX_HELD_OUT)
+            self.held_out = {path: found[path] for path in (originals[n * len(found) // count] for n in range(count))}
+        else:
+            self.held_out = self._find(validation)
+        excluded = {path.resolve() for path in self.held_out}
+        self.training = {path: inputs for path, inputs in found.items() if path.resolve() not in excluded}
+        self.held_out = self.held_out or self.training
+
+    def _find(self, folder: Path) -> Supplied:
+        found: Supplied = {}
+        for scale in self.scales:
+            for original, supplied in find_pairs(folder, scale, self.problems.append).values():
+                found.setdefault(original, {}).update({scale: supplied} if supplied else {})
+        return found
+
+    def check(self, patch: int, skip_small: bool) -> int:
+        """Decode and check every file. Returns how many were too small and are skipped."""
+        everything = self.training | self.held_out
+        self.problems += self.store.add(
+            [*everything, *(path for each in everything.values() for path in each.values())]
+        )
+        for original, inputs in everything.items():
+            for scale, path in inputs.items():
+                large, small = self.store.images.get(original), self.store.images.get(path)
+                if large and small and (small.height, small.width) != (large.height // scale, large.width // scale):
+                    sizes = f"{small.width}x{small.height}, not {large.width // scale}x{large.height // scale}"
+                    self.problems.append(f"{path}: is {sizes}, which is its original reduced by {scale}")
+        skipped = self._too_small(self.training, patch, skip_small) | self._too_small(self.held_out, 3, skip_small)
+        self.training, self.held_out = (
+            {path: inputs for path, inputs in images.items() if path not in skipped}
+            for images in (self.training, self.held_out)
+        )
+        if not self.problems and not (self.training and self.held_out):
+            self.problems.append("no images are left to train on, after those for validation and those too small")
+        return len(skipped)
+
+    def _too_small(self, images: Supplied, patch: int, skip: bool) -> set[Path]:
+        side, sizes = patch * max(self.scales), self.store.images
+        small = [path for path in images if path in sizes and min(sizes[path].height, sizes[path].width) < side]
+        if skip:
+            return set(small)
+        advice = f"each side needs {side} pixels, or set data.skip_small=true"
+        self.problems += [f"{path}: {sizes[path].width}x{sizes[path].height} is too small; {advice}" for path in small]
+        return set()
+
+    def fingerprint(self) -> str:
+        """The same for the same files in the same roles, wherever they lie."""
+        digests = [
+            [
+                self.store.images[path].digest
+                for original, inputs in images.items()
+                for path in (original, *inputs.values())
+            ]
+            for images in (self.training, self.held_out)
+        ]
+        return hashlib.sha256(repr(digests).encode()).hexdigest()

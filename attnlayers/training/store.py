@@ -1,0 +1,71 @@
+"""Checked training images, kept so that a patch is cheap and no set has to fit in memory."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256 as hash_of
+from os import fsencode
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from ..imaging.files import read_colours
+from ..storage import atomic, sha256
+
+_SMALL_PIXELS = 1_000_000
+_FEW_FILES = 20_000
+
+
+class Stored(msgspec.Struct, frozen=True):
+    height: int
+    width: int
+    digest: str  # of the file
+
+
+class Store:
+    """Images decoded once into files that are read by memory map.
+
+    In a set of very many files, such as ImageNet, the small ones are decoded on each use instead.
+    """
+
+    def __init__(self, cache: Path) -> None:
+        self.cache = cache
+        self.images: dict[Path, Stored] = {}
+
+    def add(self, paths: Iterable[Path]) -> list[str]:
+        """Decode every file that this cache has not yet seen as it is now. Returns the unreadable ones' errors."""
+        paths, index = list(dict.fromkeys(paths)), self.cache / "index.json"
+        known = msgspec.json.decode(index.read_bytes(), type=dict[str, Stored]) if index.exists() else {}
+        seen, problems = len(known), []
+
+        def check(path: Path) -> None:
+            try:
+                status = path.stat()
+                key = hash_of(fsencode(f"{path.absolute()} {status.st_size} {status.st_mtime_ns}")).hexdigest()[:32]
+                if key not in known:
+                    known[key] = self._decode(path, keep_small=len(paths) <= _FEW_FILES)
+                self.images[path] = known[key]
+            except (ValueError, FileNotFoundError, PermissionError) as error:
+                problems.append(str(error))
+
+        with ThreadPoolExecutor() as pool:
+            for start in range(0, len(paths), 256):  # in portions, so that Ctrl-C need not wait for all
+                list(pool.map(check, paths[start : start + 256]))
+        if len(known) > seen:
+            with atomic(index) as partial:
+                partial.write_bytes(msgspec.json.encode(known))
+        return sorted(problems)
+
+    def pixels(self, path: Path) -> np.ndarray:
+        """(H, W, 1 or 3) integers. Of a kept image, only what is sliced is read."""
+        try:
+            return np.load(self.cache / f"{self.images[path].digest}.npy", mmap_mode="r")
+        except FileNotFoundError:
+            return read_colours(path)
+
+    def _decode(self, path: Path, keep_small: bool) -> Stored:
+        image, digest = read_colours(path), sha256(path)
+        if keep_small or image.shape[0] * image.shape[1] > _SMALL_PIXELS:
+            with atomic(self.cache / f"{digest}.npy") as partial, partial.open("wb") as file:
+                np.save(file, image)
+        return Stored(image.shape[0], image.shape[1], digest)

@@ -1,0 +1,39 @@
+"""Training patches a second from one process, cut from 2K originals."""
+
+import tempfile
+import time
+from pathlib import Path
+
+import pyvips
+from skimage import data
+
+from attnlayers.training.data import Patches
+from attnlayers.training.images import Images
+from attnlayers.training.recipe import Data
+from attnlayers.training.store import Store
+
+from .report import write_table
+
+STEPS, BATCH = 20, 32
+
+
+def main() -> None:
+    rows = []
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, photo = Path(temporary), pyvips.Image.new_from_array(data.astronaut(), interpretation="srgb")
+        for index in range(8):
+            photo.embed(index, 0, 2040, 1356, extend="mirror").write_to_file(folder / f"{index}.png")
+        images = Images(folder, None, [4], Store(folder / ".cache"))
+        images.check(64, skip_small=False)
+        patches = Patches(images, 3, seed=0)
+        for degradation in ("bicubic", "real"):
+            began = time.perf_counter()
+            for step in range(STEPS):
+                patches.batch(Data(patch=64, degradation=degradation), step, range(BATCH))
+            rows.append([degradation, f"{STEPS * BATCH / (time.perf_counter() - began):.0f}"])
+    note = "64x64 inputs at x4, from 2040x1356 originals that are in the page cache."
+    write_table("cpu-loader", "python -m benchmarks.loader", "cpu", ["Degradation", "Patches a second"], rows, note)
+
+
+if __name__ == "__main__":
+    main()

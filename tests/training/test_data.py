@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+import torch
+from skimage import data as samples
+from torch.testing import assert_close
+
+from attnlayers.analysis.metrics import psnr
+from attnlayers.imaging.bicubic import quantise, reduce
+from attnlayers.imaging.files import to_float
+from attnlayers.training import store
+from attnlayers.training.data import Patches
+from attnlayers.training.degradation import degrade
+from attnlayers.training.images import Images
+from attnlayers.training.recipe import Data
+
+from ..helpers import noise, write
+
+
+def checked(folder, scale=2, validation=None, patch=8, skip_small=False):
+    images = Images(folder, validation, [scale], store.Store(folder / ".cache"))
+    images.check(patch, skip_small)
+    return images
+
+
+@pytest.mark.parametrize("scale", [1, 2, 3, 4])
+def test_an_input_patch_is_the_reduction_of_its_target(scale, tmp_path):
+    write(tmp_path / "a.png", noise(8 * scale, 8 * scale))
+    settings = Data(patch=8, draws=2, permute_colours=True)
+    inputs, targets = Patches(checked(tmp_path, scale), 3, seed=0).batch(settings, 0, range(16))
+    assert_close(inputs, quantise(reduce(targets, scale)))
+    assert len(targets.unique(dim=0)) > 8
+
+
+@pytest.mark.parametrize(
+    ("original", "supplied"),
+    [
+        ("HR/a.png", "LR_bicubic/X2/ax2.png"),
+        ("hr/a.png", "lr/a.tif"),
+        ("GTmod12/a.png", "LRbicx2/a.png"),
+        ("DIV2K/DIV2K_train_HR/0001.png", "DIV2K/DIV2K_train_LR_bicubic/X2/0001x2.png"),
+        ("DIV2K_train_HR_sub/0001_s001.png", "DIV2K_train_LR_bicubic/X2_sub/0001_s001.png"),
+    ],
+)
+def test_supplied_inputs_are_used_and_line_up(original, supplied, tmp_path):
+    small = noise(20, 25)
+    write(tmp_path / original, small.repeat(2, 0).repeat(2, 1))
+    write(tmp_path / supplied, small)
+    patches, settings = Patches(checked(tmp_path), 3, seed=0), Data(patch=8, permute_colours=True)
+    assert patches.originals == [tmp_path / original]
+    for inputs, targets in [patches.batch(settings, 0, range(16)), *patches.validation_pairs(settings, 2)]:
+        assert inputs.equal(targets[..., ::2, ::2])
+
+
+@pytest.mark.parametrize("degradation", ["bicubic", "real"])
+def test_a_sample_does_not_depend_on_the_rest_of_its_batch(degradation, tmp_path):
+    write(tmp_path / "a.png", noise(50, 60))
+    write(tmp_path / "b.png", noise(40, 40, 1, np.uint16))
+    patches, settings = Patches(checked(tmp_path), 3, seed=0), Data(patch=8, degradation=degradation)
+    assert_close([x[1::2] for x in patches.batch(settings, 7, range(6))], patches.batch(settings, 7, [1, 3, 5]))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_real_degradation_ranges_from_clean_to_poor(channels):
+    original = to_float(samples.astronaut()[:128, 160:288, :channels])
+    inputs = torch.stack([degrade("real", original, 4, np.random.default_rng(seed)) for seed in range(100)])
+    scores = sorted(psnr(image, reduce(original, 4)) for image in inputs)
+    assert 22 < scores[0] < scores[50] < 38
+    assert scores[-1] > 45
+
+
+def test_validation_images_are_not_trained_on(tmp_path):
+    for index in range(20):
+        write(tmp_path / ("val" if index < 3 else "") / f"{index}.png", noise(16, 16))
+    for folder, counts in [(None, (18, 2)), (tmp_path / "val", (17, 3))]:
+        images = checked(tmp_path, validation=folder)
+        assert (len(images.training), len(images.held_out)) == counts
+        assert not images.training.keys() & images.held_out.keys()
+
+
+def test_every_fault_is_named(tmp_path):
+    sides = {"HR/good": 20, "LR/good": 10, "HR/alone": 20, "LR/stray": 10, "HR/scaled": 20, "LR/scaled": 5}
+    for name, side in (sides | {"HR/tiny": 8, "LR/tiny": 4, "HR/cut": 20, "LR/cut": 10}).items():
+        write(tmp_path / f"{name}.png", noise(side, side))
+    (tmp_path / "LR/cut.png").write_bytes((tmp_path / "LR/cut.png").read_bytes()[:-60])
+    expected = ["alone.png: has no input", "stray.png: has no original", "cut.png: cannot read", "scaled.png: is 5x5"]
+    for skip_small, messages in [(False, [*expected, "tiny.png: 8x8 is too small"]), (True, expected)]:
+        problems = checked(tmp_path, skip_small=skip_small).problems
+        assert [message in problem for message, problem in zip(messages, problems, strict=True)] == [True] * len(
+            messages
+        )
+
+
+def test_large_images_are_decoded_once_and_small_ones_of_a_huge_set_on_use(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "_FEW_FILES", 1)
+    monkeypatch.setattr(store, "_SMALL_PIXELS", 500)
+    large, small = write(tmp_path / "a.png", noise(30, 30)), write(tmp_path / "b.png", noise(20, 20))
+    assert (checked(tmp_path).store.pixels(small) == noise(20, 20)).all()
+    assert len(list(tmp_path.glob(".cache/*.npy"))) == 1
+    monkeypatch.delattr(store, "read_colours")
+    assert (checked(tmp_path).store.pixels(large) == noise(30, 30)).all()
