@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from .models.variants import create_model as create_model
     from .ops import attention_backend as attention_backend
     from .pretrained.catalogue import list_models as list_models
+    from .pretrained.hub import push_to_hub as push_to_hub
     from .pretrained.loading import from_pretrained as from_pretrained
     from .pretrained.saved import save_pretrained as save_pretrained
 
@@ -56,6 +57,7 @@ _EXPORTS = {
     "models.variants": ["create_model"],
     "ops": ["attention_backend"],
     "pretrained.catalogue": ["list_models"],
+    "pretrained.hub": ["push_to_hub"],
     "pretrained.loading": ["from_pretrained"],
     "pretrained.saved": ["save_pretrained"],
 }

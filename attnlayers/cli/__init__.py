@@ -9,11 +9,12 @@ from ..terminal import plain
 from .evaluate import evaluate
 from .export import export
 from .models import models
+from .publish import publish
 from .train import train
 from .upscale import upscale
 
 app = typer.Typer(
-    help="Upscale images, and score, train and export super-resolution models.",
+    help="Upscale images, and score, train, export and publish super-resolution models.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -23,6 +24,7 @@ app.command()(upscale)
 app.command("eval")(evaluate)
 app.command()(train)
 app.command()(export)
+app.command()(publish)
 app.command()(models)
 
 

@@ -7,7 +7,7 @@ from typer import Option
 if TYPE_CHECKING:
     from ..models.network import Network
 
-MODEL_HELP = "A catalogue name, a saved model's folder, or an official .pth or .safetensors file."
+MODEL_HELP = "A catalogue name, a Hub id, a saved model's folder, or an official .pth or .safetensors file."
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1 or mps. auto takes a GPU if there is one.")]
 
 

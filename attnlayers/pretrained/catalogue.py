@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from ..models.variants import VARIANTS
-from .sources import Bundled, HubFile, WebFile
+from .sources import Bundled, HubFile, HubModel, WebFile
 
 
 @dataclass(frozen=True)
 class Entry:
     """Scores are PSNR in dB by set: ``measured`` with ``attnlayers eval``, ``published`` by the authors."""
 
-    source: Bundled | HubFile | WebFile
+    source: Bundled | HubFile | HubModel | WebFile
     sha256: str
     scale: int
     parameters: int
@@ -39,7 +39,7 @@ _CARN_M = (
 CATALOGUE = {
     "mlaan-x4": Entry(
         Bundled("mlaan-x4"),
-        "ffc4614f731d1454acfe60299f0a9b9fb2b109c590ae28c4bdc26ea3bf500318",
+        "25f081391e4ac78bf1bb84960f12f5e7fdffe951cc41c6f1b92a1d8fa3ee3507",
         4, 748_336, "CC BY-SA 4.0", measured=_sets(0.0, 0.0),
     ),
     "hat-s-x4": Entry(

@@ -1,6 +1,7 @@
 """`from_pretrained`: from a name or a path to a network with its weights."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,19 @@ from ..models.variants import VARIANTS
 from .catalogue import CATALOGUE
 from .official.checkpoints import load_official
 from .saved import CONFIG, WEIGHTS, load_folder
+from .sources import HubModel
 
 
-def from_pretrained(source: str | os.PathLike[str], /, *, scale: int | None = None, **overrides: Any) -> Network:
+def from_pretrained(
+    source: str | os.PathLike[str], /, *, scale: int | None = None, revision: str | None = None, **overrides: Any
+) -> Network:
     """A network with trained weights, in eval mode, as float32, on the CPU. Loading never runs stored code.
 
     Args:
-        source: A saved model's folder; an official ``.pth`` or ``.safetensors`` file of HAT, ATD or CARN; or
-            a name from ``list_models(pretrained=True)``.
+        source: A saved model's folder; an official ``.pth`` or ``.safetensors`` file of HAT, ATD or CARN; a
+            name from ``list_models(pretrained=True)``; or a Hub id, ``owner/name``.
         scale: Which scale of a multi-scale checkpoint to use. Left out, it is the largest.
+        revision: A Hub repository's branch, tag or commit.
         overrides: Settings that an official file's shapes cannot tell, such as ``category_size``.
 
     Example:
@@ -33,6 +38,8 @@ def from_pretrained(source: str | os.PathLike[str], /, *, scale: int | None = No
         if overrides.setdefault("scale", entry.scale) != entry.scale:
             raise ValueError(f"{source} enlarges by {entry.scale}, not by {scale}")
         path = entry.source.fetch(entry.sha256)
+    elif isinstance(source, str) and _is_hub_id(source):
+        path = HubModel(source, revision).fetch()
     if path.is_dir():
         return load_folder(path, overrides)
     if not path.exists():
@@ -40,6 +47,12 @@ def from_pretrained(source: str | os.PathLike[str], /, *, scale: int | None = No
     if path.name in (CONFIG, WEIGHTS) and path.with_name(CONFIG).is_file():
         return load_folder(path.parent, overrides)
     return load_official(path, overrides)
+
+
+def _is_hub_id(name: str) -> bool:
+    """A mistyped path into a folder that exists is an error, not a reason to fetch a stranger's model."""
+    looks_like_one = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and Path(name).suffix not in (".pth", ".safetensors")
+    return bool(looks_like_one) and not Path(name).parent.exists()
 
 
 def _not_found(name: str) -> Exception:

@@ -35,8 +35,12 @@ def save_pretrained(model: Network, folder: str | os.PathLike[str], *, dtype: to
     check_tensors("the model to save", weights, empty_network("the model to save", config).state_dict())
     folder = Path(folder).expanduser()
     with atomic(folder / CONFIG) as config_path, atomic(folder / WEIGHTS) as weights_path:
-        config_path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        config_path.write_text(to_json(config) + "\n", encoding="utf-8")
         write_safetensors(weights_path, weights, {"format": "pt"})
+
+
+def to_json(settings: Mapping[str, Any]) -> str:
+    return json.dumps(settings, indent=2, default=lambda number: number.item())  # NumPy's, as a sweep makes them
 
 
 def load_folder(folder: Path, overrides: Mapping[str, Any]) -> Network:

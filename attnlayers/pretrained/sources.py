@@ -1,5 +1,7 @@
 """Where catalogue weights live. Each source gives a local path, whose SHA-256 it has checked."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
@@ -40,12 +42,32 @@ class HubFile:
     def fetch(self, expected: str) -> Path:
         from huggingface_hub import hf_hub_download
 
-        try:
+        with hub_errors(f"cannot download {self.filename} from {self}"):
             path = Path(hf_hub_download(self.repository, self.filename, revision=self.revision))
-        except Exception as error:  # its HTTP library's errors share no base class with its own
-            raise OSError(f"cannot download {self.filename} from {self}: {str(error).splitlines()[0]}") from error
         _check_download(path, expected, self)
         return path
+
+
+@dataclass(frozen=True)
+class HubModel:
+    """A saved model in a Hugging Face repository."""
+
+    repository: str
+    revision: str | None
+
+    def __str__(self) -> str:
+        return f"huggingface.co/{self.repository}"
+
+    def fetch(self, expected: str | None = None) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        with hub_errors(f"cannot download {self}"):
+            folder = Path(hf_hub_download(self.repository, "config.json", revision=self.revision)).parent
+            # The cache names the folder after its commit, so both files come from that one.
+            weights = Path(hf_hub_download(self.repository, "model.safetensors", revision=folder.name))
+        if expected is not None:
+            _check_download(weights, expected, self)
+        return folder
 
 
 @dataclass(frozen=True)
@@ -69,6 +91,15 @@ class WebFile:
                 raise OSError(f"cannot download {self.url}: {error}") from error
         _check_download(path, expected, self)
         return path
+
+
+@contextmanager
+def hub_errors(failure: str) -> Iterator[None]:
+    """Any failure of the Hub's client, as one line. Its HTTP library's errors share no base class with its own."""
+    try:
+        yield
+    except Exception as error:
+        raise OSError(f"{failure}: {' '.join(str(error).split())}") from error
 
 
 def _check_download(path: Path, expected: str, source: object) -> None:

@@ -1,93 +1,108 @@
-"""Catalogue downloads, with the real clients, from a server on loopback."""
+"""Downloading and publishing, with the real clients and a server on loopback."""
 
 import hashlib
-import threading
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import constants
+from torch.testing import assert_close
 
 import attnlayers as al
 from attnlayers.pretrained.catalogue import CATALOGUE
 from attnlayers.pretrained.official.checkpoints import export_official
-from attnlayers.pretrained.sources import WebFile
+from attnlayers.pretrained.sources import HubModel, WebFile
 
-from ..helpers import small
+from ..helpers import run, small
+from .hub_server import COMMIT, serving
 
-REVISION = "867e7c0ad519aba5d36b5bb4ef4a4a91781914c4"
+HAT_S = "jaideepsingh/upscale_models/HAT/HAT-S_SRx4.pth"
 
 
-class Files(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.server.requests.append(self.path)
-        found = self.server.content is not None
-        self.send_response(200 if found else 404)
-        if found:
-            self.send_header("ETag", f'"{hashlib.sha256(self.server.content).hexdigest()}"')
-            self.send_header("X-Repo-Commit", REVISION)
-        self.send_header("Content-Length", str(len(self.server.content or b"")))
-        self.end_headers()
-
-    def do_GET(self):
-        self.do_HEAD()
-        self.wfile.write(self.server.content or b"")
-
-    def log_message(self, *arguments):
-        pass
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with serving(tmp_path, monkeypatch) as server:
+        yield server
 
 
 @pytest.fixture(params=["hub", "web"])
-def server(request, tmp_path, monkeypatch):
+def mirror(request, hub, tmp_path, monkeypatch):
     """Serves a small HAT as the catalogue's ``hat-s-x4``."""
     export_official(small("hat-x4"), tmp_path / "hat.pth")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
-        server.content, server.requests = (tmp_path / "hat.pth").read_bytes(), []
-        url = f"http://127.0.0.1:{server.server_port}"
-        entry = replace(CATALOGUE["hat-s-x4"], sha256=hashlib.sha256(server.content).hexdigest())
-        if request.param == "web":
-            entry = replace(entry, source=WebFile(f"{url}/{entry.source.revision}/HAT/HAT-S_SRx4.pth"))
-        monkeypatch.setitem(CATALOGUE, "hat-s-x4", entry)
-        monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.shutdown()
+    hub.files[HAT_S] = (tmp_path / "hat.pth").read_bytes()
+    entry = replace(CATALOGUE["hat-s-x4"], sha256=hashlib.sha256(hub.files[HAT_S]).hexdigest())
+    if request.param == "web":
+        entry = replace(entry, source=WebFile(f"{hub.url}/{HAT_S.replace('/HAT/', f'/resolve/{COMMIT}/HAT/')}"))
+    monkeypatch.setitem(CATALOGUE, "hat-s-x4", entry)
+    return hub
 
 
-def test_the_pinned_revision_is_downloaded_once(server):
+def test_the_pinned_revision_is_downloaded_once(mirror):
     assert al.from_pretrained("hat-s-x4").scale == 4
-    assert server.requests[-1].endswith(f"/{REVISION}/HAT/HAT-S_SRx4.pth")
-    server.requests.clear()
+    assert mirror.requests[-1].endswith(f"/{COMMIT}/HAT/HAT-S_SRx4.pth")
+    mirror.requests.clear()
     assert al.from_pretrained("hat-s-x4").scale == 4
-    assert server.requests == []
+    assert mirror.requests == []
 
 
-def test_a_damaged_download_is_refused_and_not_kept(server):
-    good, server.content = server.content, server.content[:-1] + b"x"
+def test_a_damaged_download_is_refused_and_not_kept(mirror):
+    good = mirror.files[HAT_S]
+    mirror.files[HAT_S] = good[:-1] + b"x"
     with pytest.raises(ValueError, match="wrong SHA-256"):
         al.from_pretrained("hat-s-x4")
-    server.content = good
+    mirror.files[HAT_S] = good
     assert al.from_pretrained("hat-s-x4").scale == 4
 
 
-def test_a_failed_download_is_one_line(server):
-    server.content = None
+def test_a_failed_download_is_one_line(mirror):
+    mirror.files.clear()
     with pytest.raises(OSError, match=r"^cannot download .*HAT-S_SRx4\.pth.*\Z"):
         al.from_pretrained("hat-s-x4")
 
 
 def test_the_carn_entries_pin_the_official_file(data, monkeypatch):
-    monkeypatch.setattr(WebFile, "fetch", lambda self, expected: data / "weights/carn_m.pth")
+    file = data / "weights/carn_m.pth"
+    monkeypatch.setattr(WebFile, "fetch", lambda self, expected: file)
     for scale in (2, 3, 4):
         assert al.from_pretrained(f"carn-m-x{scale}").scale == scale
-        assert (
-            CATALOGUE[f"carn-m-x{scale}"].sha256
-            == hashlib.sha256((data / "weights/carn_m.pth").read_bytes()).hexdigest()
-        )
+        assert CATALOGUE[f"carn-m-x{scale}"].sha256 == hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def test_round_trip_and_then_offline(hub, monkeypatch):
+    model = small("atd-light-x3", category_size=7)
+    assert al.push_to_hub(model, "me/my-model") == COMMIT
+    assert 'al.from_pretrained("me/my-model")' in hub.files["me/my-model/README.md"].decode()
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        loaded = al.from_pretrained("me/my-model")
+        assert loaded.settings == model.settings
+        assert_close(loaded.state_dict(), model.state_dict())
+
+
+def test_an_authors_card_is_kept_and_private_means_private(hub):
+    hub.private["me/old"], hub.files["me/old/README.md"] = False, b"mine"
+    with pytest.raises(OSError, match="exists and is public"):
+        al.push_to_hub(small("mlaan-x2"), "me/old", private=True)
+    assert list(hub.files) == ["me/old/README.md"]
+    al.push_to_hub(small("mlaan-x2"), "me/old")
+    assert hub.files["me/old/README.md"] == b"mine"
+    assert run("publish", "me/old", "me/new", "--private").code == 0
+    assert hub.private["me/new"]
+
+
+def test_bundled_weights_move_to_the_hub_by_their_catalogue_entry_alone(hub, monkeypatch):
+    expected = al.from_pretrained("mlaan-x4").state_dict()
+    assert run("publish", "bundled", "me").out.startswith(f"Published me/mlaan-x4 at {COMMIT}")
+    assert b"cc-by-sa-4.0" in hub.files["me/mlaan-x4/README.md"]
+    monkeypatch.setitem(CATALOGUE, "mlaan-x4", replace(CATALOGUE["mlaan-x4"], source=HubModel("me/mlaan-x4", COMMIT)))
+    assert_close(al.from_pretrained("mlaan-x4").state_dict(), expected)
+
+
+def test_a_missing_config_is_an_error_and_a_mistyped_path_asks_no_server(hub, tmp_path, monkeypatch):
+    with pytest.raises(OSError, match=r"cannot download huggingface\.co/me/absent"):
+        al.from_pretrained("me/absent")
+    hub.requests.clear()
+    (tmp_path / "runs").mkdir()
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(FileNotFoundError, match="runs/modle: no such file"):
+        al.from_pretrained("runs/modle")
+    assert hub.requests == []

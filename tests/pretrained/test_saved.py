@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -24,7 +25,7 @@ def folder(tmp_path):
     [
         ("mlaan-softmax-x3", {"head_split": (2, 0, 2), "window_size": 3, "in_chans": 1}),
         ("hat-x2", {"cab_weight": 0.3, "use_ocab": False}),
-        ("atd-light-x2", {"category_size": 7}),
+        ("atd-light-x2", {"category_size": np.int64(7)}),
         ("carn-m-x3", {}),
     ],
 )

@@ -1,0 +1,76 @@
+"""Publishing to the Hugging Face Hub."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from ..models.network import Network
+from .saved import CONFIG, WEIGHTS, config_of, save_pretrained, to_json
+from .sources import hub_errors
+
+CARD = "README.md"
+
+
+def push_to_hub(model: Network, repo_id: str, *, private: bool = False, token: str | None = None) -> str:
+    """Upload a network's weights, config and model card in one commit, and return that commit's hash.
+
+    A card that the repository already has is kept. `from_pretrained` loads the result by ``repo_id``.
+
+    Args:
+        model: One of this package's networks.
+        repo_id: ``owner/name``. The repository is created if need be.
+        private: Create it as private. If it exists and is public, nothing is uploaded.
+        token: Left out, the one from ``hf auth login`` or ``HF_TOKEN``.
+    """
+    with tempfile.TemporaryDirectory() as temporary:
+        save_pretrained(model, temporary)
+        card = model_card(getattr(model, "_orig_mod", model), repo_id)
+        Path(temporary, CARD).write_text(card, encoding="utf-8")
+        return upload(Path(temporary), repo_id, private=private, token=token, replace_card=False)
+
+
+def upload(folder: Path, repo_id: str, *, private: bool, token: str | None, replace_card: bool) -> str:
+    from huggingface_hub import CommitOperationAdd, HfApi
+
+    if repo_id.count("/") != 1:
+        raise ValueError(f"a Hub id has the form owner/name, not {repo_id!r}")
+    api = HfApi(token=token)
+    with hub_errors(f"cannot publish {repo_id}"):
+        api.create_repo(repo_id, private=private, exist_ok=True)
+        info = api.model_info(repo_id)
+        if private and not info.private:
+            raise ValueError("it exists and is public")
+        has_card = any(file.rfilename == CARD for file in info.siblings or [])
+        names = [CONFIG, WEIGHTS] + [CARD] * (replace_card or not has_card)
+        additions = [CommitOperationAdd(name, folder / name) for name in names]
+        return api.create_commit(repo_id, additions, commit_message="Upload with attnlayers").oid
+
+
+def model_card(model: Network, repo_id: str) -> str:
+    """What the network itself tells. Its training, scores and licence are for its author to add."""
+    config = config_of(model)
+    return f"""---
+library_name: attnlayers
+pipeline_tag: image-to-image
+tags:
+- super-resolution
+---
+
+# {config["architecture"]} x{model.scale}
+
+A network of {sum(p.numel() for p in model.parameters()):,} parameters that enlarges \
+{model.in_chans}-channel images by {model.scale}.
+
+```python
+import attnlayers as al
+
+net = al.from_pretrained({json.dumps(repo_id)})
+result = al.upscale(net, image)  # a tensor, a NumPy array or a PIL image
+```
+
+## Settings
+
+```json
+{to_json(config["settings"])}
+```
+"""
