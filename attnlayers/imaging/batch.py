@@ -44,7 +44,8 @@ class Batch:
                 raise ValueError(f"{target}: is a folder; name the output file, such as {target / source.stem}.png")
             if format_of(target) != format_of(Path(f"x.{file_format}") if file_format else target):
                 raise ValueError(f"{target}: its name contradicts --format {file_format}")
-            self.plan = Plan({source: target}, [])
+            self.plan = Plan({source: target}, [], [])
+        self.failures += map(str, self.plan.unreadable)
         self.inputs = {_identity(path) for path in self.plan.outputs if path.exists()}
 
     def say(self, text: str) -> None:
@@ -68,11 +69,11 @@ class Batch:
             outputs = [output, comparison_path(output)] if self.compare else [output]
             try:
                 image = open_header(source)
-                made = ledger is not None and ledger.is_finished(source, output)
-                if made and outputs[-1].exists():
+                unfinished = [path for path in outputs if ledger is None or not ledger.is_finished(source, path)]
+                if not unfinished:
                     finished += 1
                     continue
-                for path in outputs[made:]:
+                for path in unfinished:
                     self._check_free(path)
                 todo[source] = Header(image.width * image.height, np.dtype("u1" if image.format == "uchar" else "u2"))
             except _FAULTS as error:

@@ -14,15 +14,29 @@ SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff")
 MAX_PIXELS = 1_000_000_000
 
 
-def find_files(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
-    """The files under a folder, sorted, through links too. Hidden ones, such as ``._*``, are left out."""
+def find_files(folder: Path, unreadable: list[OSError] | None = None) -> list[Path]:
+    """The files under a folder, sorted, through links too. Hidden ones, such as ``._*``, are left out.
+
+    A subfolder that cannot be listed is an error, unless ``unreadable`` is there to collect it.
+    """
+
+    def walk(here: Path, above: set[Path]) -> list[Path]:
+        if here.resolve() in above:  # a link back up
+            return []
+        try:
+            visible = sorted((path, path.is_dir()) for path in here.iterdir() if not path.name.startswith("."))
+        except OSError as error:
+            if unreadable is None or here == folder:
+                raise
+            unreadable.append(error)
+            return []
+        return [
+            file for path, is_dir in visible for file in (walk(path, above | {here.resolve()}) if is_dir else [path])
+        ]
+
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder}: no such folder")
-    if folder.resolve() in above:  # a link back up
-        return []
-    visible = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    inside = above | {folder.resolve()}
-    return [file for path in visible for file in (find_files(path, inside) if path.is_dir() else [path])]
+    return walk(folder, set())
 
 
 def is_image(path: Path) -> bool:

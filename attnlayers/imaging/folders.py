@@ -18,6 +18,7 @@ LEDGER = ".attnlayers-finished"
 class Plan:
     outputs: dict[Path, Path]  # by input
     ignored: list[Path]  # not images, or the results of other runs
+    unreadable: list[OSError]  # subfolders that could not be listed
 
 
 def plan_folder(source: Path, target: Path, suffix: str) -> Plan:
@@ -28,7 +29,8 @@ def plan_folder(source: Path, target: Path, suffix: str) -> Plan:
         raise ValueError(f"{target}: the output folder must not be the input folder")
     inputs: list[Path] = []
     ignored: list[Path] = []
-    for path in find_files(source):
+    unreadable: list[OSError] = []
+    for path in find_files(source, unreadable):
         folders = path.parents[: len(path.relative_to(source).parts) - 1]
         if any(folder.resolve() == target.resolve() for folder in folders):
             continue
@@ -49,7 +51,7 @@ def plan_folder(source: Path, target: Path, suffix: str) -> Plan:
                 break
         taken |= names
         outputs[path] = output
-    return Plan(outputs, ignored)
+    return Plan(outputs, ignored, unreadable)
 
 
 def _key(path: Path) -> str:

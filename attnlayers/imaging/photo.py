@@ -51,7 +51,7 @@ def upscale_photo(
     advance: Callable[[float], object] = lambda done: None,
     before_replacing: Callable[[Path], object] | None = None,
 ) -> None:
-    """Write ``output`` whole or not at all. ``before_replacing`` sees it complete, under a temporary name."""
+    """Write ``output`` whole or not at all. ``before_replacing`` sees each file complete, under a temporary name."""
     image, scale = open_image(source), upscaler.model.scale
     width, height = size.of(image, scale)
     if max(width * height, image.width * image.height * scale**2) > MAX_OUTPUT_PIXELS:
@@ -61,7 +61,7 @@ def upscale_photo(
         upscaler.report(f"{output}: TIFF output has no EXIF; the other formats keep it")
 
     # The integer canvas is a file, which libvips reads a window at a time, so its size takes no memory.
-    with scratch(output) as canvas_path, atomic(output) as partial:
+    with scratch(output) as canvas_path:
         with canvas_path.open("wb") as canvas:
 
             def write(row: int, band: np.ndarray) -> None:
@@ -71,11 +71,15 @@ def upscale_photo(
             upscaler.run(pixels(image), write, advance)
         raw = (os.fsencode(canvas_path), image.width * scale, image.height * scale, image.bands)
         result = with_metadata(_resized(pyvips.Image.rawload(*raw, format=image.format), width, height), image)
-        encode(result, partial, output)
+        _save(result, output, before_replacing)
         if compare:
-            with atomic(comparison_path(output)) as picture:
-                encode(_side_by_side(image, result), picture, comparison_path(output))
+            _save(_side_by_side(image, result), comparison_path(output), before_replacing)
         del result  # closes the canvas, which Windows cannot delete while it is open
+
+
+def _save(image: pyvips.Image, path: Path, before_replacing: Callable[[Path], object] | None) -> None:
+    with atomic(path) as partial:
+        encode(image, partial, path)
         if before_replacing is not None:
             before_replacing(partial)
 

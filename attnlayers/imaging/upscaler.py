@@ -39,10 +39,13 @@ class Upscaler:
             check_int("tile", self.tile)
         if self.model.training:  # drop path would make the result random; the caller's model is left alone
             self.model = copy.deepcopy(self.model).eval()
-        self.device = next(self.model.parameters()).device
+        weight = next(self.model.parameters())
+        self.device, self.dtype = weight.device, weight.dtype
 
     def precision_for(self, dtype: np.dtype) -> str:
         """bfloat16's error hides below an 8-bit level, so it is chosen for 8-bit images alone."""
+        if self.dtype != torch.float32:  # the caller has chosen already
+            return str(self.dtype).removeprefix("torch.")
         if self.precision != "auto":
             return self.precision
         return "bf16" if dtype == np.uint8 and _bf16_is_faster(self.device) else "float32"
@@ -72,7 +75,7 @@ class Upscaler:
         (height, width), model = image.shape[:2], self.model
         forward = partial(self_ensemble, model) if self.ensemble else model
         bf16 = self.precision_for(image.dtype) == "bf16"
-        dtype = torch.float64 if next(model.parameters()).dtype == torch.float64 else torch.float32
+        dtype = torch.promote_types(self.dtype, torch.float32)
 
         def enlarge(rows: slice, columns: slice) -> Tensor:
             tile = to_float(image[rows, columns], dtype)[None].to(self.device)

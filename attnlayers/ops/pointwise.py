@@ -21,7 +21,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def add(x: Tensor, branch: Tensor, alpha: float = 1.0) -> Tensor:
     """``x + alpha * branch``. In CPU inference it may reuse ``branch``, which the caller must not need."""
     if not is_cpu_inference(x) or torch.promote_types(x.dtype, branch.dtype) != x.dtype:
-        return torch.add(x, branch, alpha=alpha)
+        return branch + x if alpha == 1 else x.add(branch, alpha=alpha)  # a sum takes its first term's layout
     branch = branch.to(x.dtype)  # a sum of mixed types would make this copy too, and then another
     return torch.add(x, branch, alpha=alpha, out=branch)
 

@@ -71,6 +71,25 @@ def test_old_results_are_never_passed_off_as_new(upscale, photos, tmp_path, chan
     assert (tmp_path / "out/a.png").read_bytes() != old
 
 
+def test_nor_is_an_old_comparison(upscale, photos, tmp_path):
+    upscale(photos, tmp_path / "out", "--compare")
+    upscale(photos, tmp_path / "out", "--scale", 3, "--overwrite")
+    assert "a.png.compare.png: exists" in upscale(photos, tmp_path / "out", "--scale", 3, "--compare").err
+
+
+def test_a_subfolder_that_cannot_be_listed_does_not_stop_the_rest(upscale, photos, tmp_path, monkeypatch):
+    iterdir = type(photos).iterdir
+
+    def guarded(folder):
+        if folder.name == "2024":
+            raise PermissionError(13, "Permission denied", str(folder))
+        return iterdir(folder)
+
+    monkeypatch.setattr(type(photos), "iterdir", guarded)
+    result = upscale(photos, tmp_path / "out")
+    assert (result.code, "Permission denied" in result.err, tree(tmp_path / "out")) == (1, True, ["a.png"])
+
+
 def test_outputs_never_collide(upscale, tmp_path):
     names = ["a.jpg", "a.png", "a.jpg.webp", "a.png.png.compare.tif"]
     for height, name in enumerate(names, 1):

@@ -143,6 +143,14 @@ def test_only_8_bit_images_get_bf16_by_default(monkeypatch):
     assert seen == [True, False, False]
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("name", ["mlaan-x2", "hat-x2", "atd-x2", "carn-x2"])
+def test_a_model_in_another_dtype_is_used_as_it_is(name, dtype):
+    model, image = small(name), noise(6, 6)
+    expected = al.upscale(model, image, precision="float32").astype(int)
+    assert np.abs(al.upscale(model.to(dtype), image) - expected).mean() < 1
+
+
 def test_the_ensemble_commutes_with_rotation():
     model, image = randomise(small("mlaan-x2"), 0.05), torch.rand(3, 6, 9)
     turned = al.upscale(model, image.rot90(1, (1, 2)), ensemble=True)

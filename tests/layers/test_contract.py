@@ -116,7 +116,7 @@ def test_inference_in_bands_and_in_place_equals_the_oracle(case, dtype, monkeypa
 def test_a_map_keeps_its_shape_and_comes_out_channels_last(case, height, width):
     layer, x = case.small(), torch.randn(2, 16, height, 2 * width)[..., ::2]
     assert layer(x).shape == x.shape
-    assert layer(x.contiguous(memory_format=torch.channels_last)).is_contiguous(memory_format=torch.channels_last)
+    assert layer(x.contiguous()).is_contiguous(memory_format=torch.channels_last)
     assert_close(layer(x), layer(x.contiguous()))
 
 
