@@ -39,6 +39,7 @@ def suites(device: str) -> dict[str, list[Race]]:
     ours, ours_bf16 = {"side": "ours"}, {"side": "ours", "bf16": True}
     patches = {"size": 64, "batch": 8 if gpu else 2, "training": True}
     compiled = [{"compiled": True}, ours, ours | {"compiled": True}]
+    whole_or_cut = {"size": 256} if gpu else {"size": 128, "groups": 1}
     return {
         "targets": [
             versus("hat-x4", ours, ours_bf16),
@@ -50,8 +51,9 @@ def suites(device: str) -> dict[str, list[Race]]:
             versus(name, ours, {"bf16": True}, ours_bf16, size=256 if gpu else 128) for name in ("hat-s-x4", "atd-x4")
         ],
         "compiled": [
-            versus(name, *compiled, size=256 if gpu else 128, groups=None if gpu else 1)
-            for name in ("hat-x4", "atd-light-x4")
+            versus("hat-x4", *compiled, *(each | {"bf16": True} for each in compiled), **whole_or_cut),
+            versus("atd-light-x4", *compiled, **whole_or_cut),
+            versus("hat-s-x4", *compiled, **whole_or_cut | patches),
         ],
         "oracles": [
             [Contender(name, side, size=128) for side in ("oracle", "ours")]

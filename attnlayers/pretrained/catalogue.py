@@ -39,8 +39,8 @@ _CARN_M = (
 CATALOGUE = {
     "mlaan-x4": Entry(
         Bundled("mlaan-x4"),
-        "25f081391e4ac78bf1bb84960f12f5e7fdffe951cc41c6f1b92a1d8fa3ee3507",
-        4, 748_336, "CC BY-SA 4.0", measured=_sets(0.0, 0.0),
+        "8c114318bcdca249829598dc04f925e472ceb926a738afecd81409d62a3e5809",
+        4, 748_336, "CC BY-SA 4.0", measured=_sets(31.75, 28.36),
     ),
     "hat-s-x4": Entry(
         HubFile(*_SINGH, "HAT/HAT-S_SRx4.pth"),

@@ -1,0 +1,35 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from attnlayers.training.recipe import load_recipe
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+
+
+def blocks(language):
+    return [
+        pytest.param(code, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, code in enumerate(re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+    ]
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_python_examples_run(code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(code, {})
+
+
+@pytest.mark.parametrize("code", blocks("toml"))
+def test_recipe_examples_load(code, tmp_path):
+    (tmp_path / "recipe.toml").write_text(code)
+    assert load_recipe(str(tmp_path / "recipe.toml")).phases()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^):#]+)[)#]", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
