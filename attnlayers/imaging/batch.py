@@ -54,17 +54,17 @@ class Batch:
     def run(self, name: str, upscaler: Upscaler) -> bool:
         """Upscale what is not finished, and return whether all went well."""
         ledger = None if self.folder is None else Ledger(self.folder, self._settings(upscaler))
-        todo, finished = self._pending(ledger)
+        pending, finished = self._pending(ledger)
         written = 0
-        if todo:
-            precisions = " and ".join(sorted({upscaler.precision_for(header.dtype) for header in todo.values()}))
+        if pending:
+            precisions = " and ".join(sorted({upscaler.precision_for(header.dtype) for header in pending.values()}))
             self.say(f"{name} on {upscaler.device} in {precisions}")
-            written = self._upscale(upscaler, todo, ledger)
+            written = self._upscale(upscaler, pending, ledger)
         self._summarise(written, finished)
         return not self.failures
 
     def _pending(self, ledger: Ledger | None) -> tuple[dict[Path, Header], int]:
-        todo, finished = {}, 0
+        pending, finished = {}, 0
         for source, output in self.plan.outputs.items():
             outputs = [output, comparison_path(output)] if self.compare else [output]
             try:
@@ -75,10 +75,12 @@ class Batch:
                     continue
                 for path in unfinished:
                     self._check_free(path)
-                todo[source] = Header(image.width * image.height, np.dtype("u1" if image.format == "uchar" else "u2"))
+                pending[source] = Header(
+                    image.width * image.height, np.dtype("u1" if image.format == "uchar" else "u2")
+                )
             except _FAULTS as error:
                 self._fail(source, error)
-        return todo, finished
+        return pending, finished
 
     def _check_free(self, path: Path) -> None:
         if not path.exists():
@@ -89,16 +91,16 @@ class Batch:
             other = "" if self.folder is None else " and was not made from this input with these settings"
             raise FileExistsError(f"{path}: exists{other}; pass --overwrite to replace it")
 
-    def _upscale(self, upscaler: Upscaler, todo: dict[Path, Header], ledger: Ledger | None) -> int:
+    def _upscale(self, upscaler: Upscaler, pending: dict[Path, Header], ledger: Ledger | None) -> int:
         written = done = 0
         with progress_bar(self.console) as bar:
-            task = bar.add_task("", total=sum(header.pixels for header in todo.values()))
+            task = bar.add_task("", total=sum(header.pixels for header in pending.values()))
 
             def advance(before: int, pixels: int, fraction: float) -> None:
                 bar.update(task, completed=before + pixels * fraction)
 
-            for number, (source, header) in enumerate(todo.items(), 1):
-                bar.update(task, completed=done, description=f"{number}/{len(todo)} {plain(source.name)}")
+            for number, (source, header) in enumerate(pending.items(), 1):
+                bar.update(task, completed=done, description=f"{number}/{len(pending)} {plain(source.name)}")
                 try:
                     upscale_photo(
                         upscaler,
