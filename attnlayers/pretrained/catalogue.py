@@ -39,8 +39,8 @@ _CARN_M = (
 CATALOGUE = {
     "mlaan-x4": Entry(
         Bundled("mlaan-x4"),
-        "8c114318bcdca249829598dc04f925e472ceb926a738afecd81409d62a3e5809",
-        4, 748_336, "CC BY-SA 4.0", measured=_sets(31.75, 28.36),
+        "a6e7acf4b4d57e536a73e04a8750e491714d720dd14609486613b5e5dd166e9e",
+        4, 748_336, "CC BY-SA 4.0", measured=_sets(31.79, 28.41),
     ),
     "hat-s-x4": Entry(
         HubFile(*_SINGH, "HAT/HAT-S_SRx4.pth"),

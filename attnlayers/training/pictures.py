@@ -28,7 +28,7 @@ def draw_comparison(panels: dict[str, Tensor], path: Path) -> None:
     for axes, (title, image) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         top, left = (max(length - _CROP, 0) // 2 for length in image.shape[1:])
         crop = with_channels(image[:, top : top + _CROP, left : left + _CROP].cpu(), 3)
-        axes.imshow(crop.clamp(0, 1).permute(1, 2, 0), interpolation="nearest")
+        axes.imshow(crop.clamp(0, 1).permute(1, 2, 0).numpy(), interpolation="nearest")
         axes.set_title(title)
         axes.set_axis_off()
     _save(figure, path)
