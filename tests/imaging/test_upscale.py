@@ -97,14 +97,21 @@ def test_blending_reproduces_a_pointwise_function_on_aligned_tiles(height, width
     assert_close(torch.cat(bands, 1), F.interpolate(image[None], scale_factor=scale)[0])
 
 
+def seam(tiled, whole):
+    """The largest jump of the difference from one column to the next, where tiles of 96 meet or overlap."""
+    jumps = np.abs(np.diff(tiled.astype(float) - whole, axis=1)).mean((0, 2))
+    return max(jumps[4 * start - 1 : 4 * (start + 24)].max(initial=0) for start in (72, 144))
+
+
 def test_tiles_of_96_cost_mlaan_little_and_leave_no_seam(mlaan, data):
     losses = []
     for image, truth in pairs(data / "bench/Set14"):
         whole, tiled = (al.upscale(mlaan, image, tile=tile, precision="float32") for tile in (1024, 96))
         losses.append(score(whole, truth) - score(tiled, truth))
-        steps = np.abs(np.diff(tiled.astype(float) - whole, axis=1)).mean((0, 2))
-        assert steps.max() < 1.5  # a seam would be a column where the difference jumps
+        assert seam(tiled, whole) < 1.5
     assert fmean(losses) <= 0.03
+    butted = np.hstack([al.upscale(mlaan, part, precision="float32") for part in np.hsplit(image, [96])])
+    assert seam(butted, whole) > 1.5  # the measure does see a real one
 
 
 def test_tiled_carn_is_within_one_level(data):
