@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..imaging.bicubic import crop_to_multiple, enlarge, quantise, reduce
-from ..imaging.datasets import find_pairs
+from ..imaging.datasets import Pair
 from ..imaging.files import read_colours, to_float, with_channels
 from ..imaging.upscaling import upscale
 from ..models.network import Network
@@ -24,9 +24,9 @@ class Score(NamedTuple):
     supplied: bool  # whether the set supplied the input
 
 
-def evaluate(model: Network | None, folder: Path, scale: int) -> Iterator[Score]:
+def evaluate(model: Network | None, pairs: dict[str, Pair], scale: int) -> Iterator[Score]:
     """Score each image of a set, whole if memory allows. ``None`` stands for bicubic enlargement."""
-    for name, (original, supplied) in find_pairs(folder, scale).items():
+    for name, (original, supplied) in pairs.items():
         image, truth = _read_pair(original, supplied, scale, 3 if model is None else model.in_chans)
         if model is None:
             output = enlarge(image, scale)

@@ -34,11 +34,11 @@ def evaluate(
         check_int("--scale", scale)
     network = None if model == "bicubic" else load_model(model, device, scale)
     scale = (scale or 4) if network is None else network.scale
-    counts = [len(find_pairs(folder, scale)) for folder in folders]
+    found = [find_pairs(folder, scale) for folder in folders]
     with progress_bar(console()) as bar:
         results = [
-            list(bar.track(evaluate(network, folder, scale), count, description=plain(folder)))
-            for folder, count in zip(folders, counts, strict=True)
+            list(bar.track(evaluate(network, pairs, scale), len(pairs), description=plain(folder)))
+            for folder, pairs in zip(folders, found, strict=True)
         ]
     sets = [
         {

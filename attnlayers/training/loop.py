@@ -118,9 +118,10 @@ class Run:
                 raise ValueError(last + f" (and the {len(others)} above)" * bool(others))
         if skipped:
             self.reporter.say(f"Skipping {skipped} images that are too small")
-        if self.record.step and self.record.images != images.fingerprint():
+        fingerprint = images.fingerprint()
+        if self.record.step and self.record.images != fingerprint:
             raise ValueError(f"{self.out}: holds a run on other images; choose another --out")
-        self.record.images = images.fingerprint()
+        self.record.images = fingerprint
         self.patches = Patches(images, self.learner.model.in_chans, self.recipe.seed)
         self.pairs = self.patches.validation_pairs(self.recipe.data, self.learner.model.scale)
 
