@@ -12,7 +12,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 import attnlayers as al
 from attnlayers.pretrained.official.checkpoints import export_official
@@ -44,9 +43,7 @@ class Contender:
     def flops(self) -> int:
         """Counted on our network, where fused attention counts too. A training step is three forward passes."""
         module, x = self.build("meta")
-        with FlopCounterMode(display=False) as counter:
-            module(x)
-        return counter.get_total_flops() * (3 if self.training else 1)
+        return 2 * al.count_cost(module, x.shape).multiply_adds * (3 if self.training else 1)
 
 
 def serve(contender: Contender, device: str, pipe: Connection) -> None:

@@ -7,10 +7,10 @@ from pathlib import Path
 import pyvips
 from skimage import data
 
-from attnlayers.training.data import Patches
-from attnlayers.training.images import Images
-from attnlayers.training.recipe import Data
-from attnlayers.training.store import Store
+from attnlayers.training.schemas import Data
+from attnlayers.training.superres.data import Patches
+from attnlayers.training.superres.images import Images
+from attnlayers.training.superres.store import Store
 
 from .report import write_table
 

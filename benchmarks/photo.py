@@ -1,14 +1,12 @@
 """Time and whole-process peak memory of ``attnlayers upscale`` on large photos. Needs Linux."""
 
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import pyvips
 from skimage import data
+
+from .command import run_command
 
 RUNS = [(8, 8, "3GB"), (1152, 864, "3GB"), (4000, 3000, "3GB"), (1152, 864, "1GB")]  # the first is start-up alone
 
@@ -17,13 +15,9 @@ def measure(folder: Path, width: int, height: int, memory: str) -> tuple[float, 
     photo = pyvips.Image.new_from_array(data.astronaut(), interpretation="srgb")
     photo.embed(0, 0, width, height, extend="mirror").write_to_file(folder / "in.png")
     options = ["--model", "mlaan-x4", "--device", "cpu", "--memory", memory, "--overwrite"]
-    began = time.perf_counter()
-    command = [sys.executable, "-m", "attnlayers", "upscale", folder / "in.png", "-o", folder / "out.png", *options]
-    _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
-    seconds = time.perf_counter() - began
-    assert status == 0
+    used = run_command("upscale", folder / "in.png", "-o", folder / "out.png", *options)
     assert pyvips.Image.new_from_file(folder / "out.png", revalidate=True).width == 4 * width
-    return seconds, usage.ru_maxrss * 1024
+    return used
 
 
 def main() -> None:

@@ -20,6 +20,7 @@ SMALL = {
     "hat": {"dim": 16, "depths": [2], "window_size": 4},
     "atd": {"dim": 16, "depths": [2], "window_size": 4, "num_tokens": 8, "reduced_dim": 4},
     "carn": {"dim": 8},
+    "lagan": {"dim": 8, "num_slots": 4, "sizes": [(11, 13), (17, 20)]},
 }
 
 

@@ -7,14 +7,17 @@ import typer
 
 from ..terminal import plain
 from .evaluate import evaluate
+from .explain import explain
 from .export import export
 from .models import models
 from .publish import publish
+from .sample import sample
+from .sifid import sifid
 from .train import train
 from .upscale import upscale
 
 app = typer.Typer(
-    help="Upscale images, and score, train, export and publish super-resolution models.",
+    help="Upscale and generate images, and train, score, explain, export and publish the models that do.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -23,6 +26,9 @@ app = typer.Typer(
 app.command()(upscale)
 app.command("eval")(evaluate)
 app.command()(train)
+app.command()(sample)
+app.command()(sifid)
+app.command()(explain)
 app.command()(export)
 app.command()(publish)
 app.command()(models)

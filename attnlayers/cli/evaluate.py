@@ -11,7 +11,7 @@ from typer import Argument, Option
 from ..checks import check_int
 from ..pretrained.catalogue import published_psnr
 from ..terminal import console, plain, print_table, progress_bar
-from .options import MODEL_HELP, Device, load_model
+from .options import MODEL_HELP, AsJson, Device, load_network
 
 if TYPE_CHECKING:
     from ..analysis.evaluation import Score
@@ -23,7 +23,7 @@ def evaluate(
         list[Path], Argument(metavar="FOLDER...", help="Originals, or a set in EDSR's or BasicSR's layout.")
     ],
     scale: Annotated[int | None, Option(help="For bicubic (4 if left out) and multi-scale checkpoints.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
     device: Device = "auto",
 ) -> None:
     """Score a model by PSNR and SSIM, as the papers do."""
@@ -32,7 +32,7 @@ def evaluate(
 
     if scale is not None:
         check_int("--scale", scale)
-    network = None if model == "bicubic" else load_model(model, device, scale)
+    network = None if model == "bicubic" else load_network(model, device, scale)
     scale = (scale or 4) if network is None else network.scale
     found = [find_pairs(folder, scale) for folder in folders]
     with progress_bar(console()) as bar:

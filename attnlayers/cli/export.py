@@ -5,25 +5,36 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from ..extras import require
 from ..terminal import console, plain
-from .options import MODEL_HELP
+from .options import MODEL_HELP, Overwrite, load_network, refuse_existing
 
 
 def export(
     model: Annotated[str, Argument(help=MODEL_HELP)],
     file_format: Annotated[
-        Literal["official"],
-        Option("--format", help="official: the key layout of the HAT and ATD repositories."),
+        Literal["onnx", "official"],
+        Option("--format", help="onnx: one graph for any size. official: the key layout of HAT's and ATD's authors."),
     ],
-    output: Annotated[Path, Option("--output", "-o", help="A .pth or .safetensors file.")],
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing file.")] = False,
+    output: Annotated[Path, Option("--output", "-o", help="An .onnx file, or else a .pth or .safetensors one.")],
+    scale: Annotated[int | None, Option(help="Which scale of a multi-scale checkpoint.")] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write a model in a form that other programs open."""
-    if output.exists() and not overwrite:
-        raise FileExistsError(f"{output}: exists; pass --overwrite to replace it")
+    refuse_existing([output], overwrite)
+    if file_format == "official":
+        from ..pretrained.official.checkpoints import export_official
 
-    from ..pretrained.loading import from_pretrained
-    from ..pretrained.official.checkpoints import export_official
+        export_official(load_network(model, "cpu", scale), output)
+        console().print(plain(f"Wrote {output}"))
+        return
+    require("export", "ONNX export")
+    if output.suffix.lower() != ".onnx":
+        raise ValueError(f"{output}: the name must end in .onnx")
 
-    export_official(from_pretrained(model), output)
-    console().print(plain(f"Wrote {output}"))
+    from ..pretrained.onnx.export import export_onnx
+
+    network = load_network(model, "cpu", scale)
+    with console().status("Tracing and checking, which takes up to a minute"):
+        error = export_onnx(network, output)
+    console().print(plain(f"Wrote {output}; at two other sizes, onnxruntime is within {error:.1e} of PyTorch"))

@@ -1,22 +1,33 @@
 """What several commands share."""
 
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from typer import Option
 
 if TYPE_CHECKING:
+    from ..models.base import Model
     from ..models.network import Network
 
 MODEL_HELP = "A catalogue name, a Hub id, a saved model's folder, or an official .pth or .safetensors file."
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1 or mps. auto takes a GPU if there is one.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing outputs.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+AnyModel = TypeVar("AnyModel", bound="Model")
 
 
-def load_model(name: str, device: str, scale: int | None = None) -> "Network":
-    import torch
-
+def load_network(name: str, device: str, scale: int | None = None) -> "Network":
+    from ..models.network import as_network
     from ..pretrained.loading import from_pretrained
 
-    model = from_pretrained(name, scale=scale)
+    return on_device(as_network(from_pretrained(name, scale=scale), name), device)
+
+
+def on_device(model: AnyModel, device: str) -> AnyModel:
+    import torch
+
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
@@ -24,3 +35,13 @@ def load_model(name: str, device: str, scale: int | None = None) -> "Network":
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"cannot use the device {device!r}: {str(error).splitlines()[0]}") from None
     return model.to(device)
+
+
+def refuse_existing(outputs: Iterable[Path], overwrite: bool, inputs: Collection[Path] = ()) -> None:
+    for path in outputs:
+        if path.is_dir():
+            raise IsADirectoryError(f"{path}: is a folder; name the output file")
+        if path.exists() and any(map(path.samefile, inputs)):
+            raise ValueError(f"{path}: is an input, and is never overwritten")
+        if path.exists() and not overwrite:
+            raise FileExistsError(f"{path}: exists; pass --overwrite to replace it")

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 def train(
     recipe: Annotated[str, Argument(help="A TOML file, or a shipped recipe such as mlaan/x4.")],
-    data: Annotated[Path, Option(help="A folder of originals, or a set of pairs.")],
+    data: Annotated[Path, Option(help="A folder of originals or a set of pairs; for lagan, one image.")],
     out: Annotated[Path, Option(help="The run's folder. The result is OUT/model.")],
     val: Annotated[Path | None, Option(help="Images to validate on. By default a few of DATA are held out.")] = None,
     overrides: Annotated[
@@ -16,14 +16,14 @@ def train(
         Option("--set", metavar="KEY=VALUE", help="Change a key of the recipe, as in steps=500."),
     ] = None,
 ) -> None:
-    """Train a network from a recipe. The same command resumes an interrupted run."""
+    """Train a model from a recipe. The same command resumes an interrupted run."""
     from ..training.recipe import load_recipe
 
     settings = load_recipe(recipe, overrides or [])
 
     import torch
 
-    from ..training.loop import train
+    from ..training.launch import train
 
     try:
         train(settings, data, out, val)

@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
 
-from .options import MODEL_HELP, Device, load_model
+from .options import MODEL_HELP, Device, Overwrite, load_network
 
+DEFAULT, DEFAULT_FOR_JPEG = "mlaan-x4", "mlaan-x4"
 _UNITS = {"m": 10**6, "g": 10**9, "t": 10**12, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _LIBRARY_GROWTH = 150 * 10**6  # what torch and libvips take once they start working
 
@@ -15,14 +16,16 @@ _LIBRARY_GROWTH = 150 * 10**6  # what torch and libvips take once they start wor
 def upscale(
     source: Annotated[Path, Argument(metavar="INPUT", help="An image, or a folder of them.")],
     output: Annotated[Path, Option("--output", "-o", help="A file for an image, a folder for a folder.")],
-    model: Annotated[str, Option(help=MODEL_HELP)] = "mlaan-x4",
+    model: Annotated[
+        str | None, Option(help=f"{MODEL_HELP} Left out, {DEFAULT}, or {DEFAULT_FOR_JPEG} for JPEG.")
+    ] = None,
     scale: Annotated[float | None, Option(help="Enlarge by this factor, not the model's own.")] = None,
     width: Annotated[int | None, Option(help="Enlarge to this width in pixels.")] = None,
     file_format: Annotated[
         Literal["png", "jpg", "jpeg", "webp", "tif", "tiff"] | None,
         Option("--format", help="The format of a folder's results. PNG if left out."),
     ] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace existing outputs.")] = False,
+    overwrite: Overwrite = False,
     compare: Annotated[bool, Option("--compare", help="Also write a crop beside bicubic.")] = False,
     ensemble: Annotated[bool, Option("--ensemble", help="Average 8 flips and rotations; 8x slower.")] = False,
     tile: Annotated[int | None, Option(help="A tile's side in input pixels.")] = None,
@@ -40,16 +43,18 @@ def upscale(
     import psutil
     import pyvips
 
-    from ..imaging.batch import Batch
+    from ..imaging.batch import Batch, Choice
     from ..imaging.photo import Size
     from ..imaging.upscaler import Upscaler
 
     pyvips.cache_set_max(0)  # each image is seen once
     batch = Batch(source, output, file_format, Size(scale, width), overwrite=overwrite, compare=compare)
-    network = load_model(model, device)
+    names = (DEFAULT, DEFAULT_FOR_JPEG) if model is None else (model, model)
+    networks = {name: load_network(name, device) for name in dict.fromkeys(names)}
     if limit is not None:
         limit -= psutil.Process().memory_info().rss + _LIBRARY_GROWTH
-    if not batch.run(model, Upscaler(network, tile, limit, ensemble, precision, report=batch.say)):
+    choices = (Choice(name, Upscaler(networks[name], tile, limit, ensemble, precision, batch.say)) for name in names)
+    if not batch.run(*choices):
         raise Exit(1)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..terminal import console, plain, progress_bar
-from .files import open_header
+from .files import is_jpeg, open_header
 from .folders import Ledger, Plan, plan_folder
 from .photo import Size, comparison_path, upscale_photo
 from .upscaler import Upscaler
@@ -17,7 +17,16 @@ from .writing import format_of
 _FAULTS = (ValueError, OSError, MemoryError)  # of one file; anything else stops the run
 
 
-class Header(NamedTuple):
+class Choice(NamedTuple):
+    """A model as the user named it, and how to run it."""
+
+    name: str
+    upscaler: Upscaler
+
+
+class Job(NamedTuple):
+    choice: Choice
+    settings: str
     pixels: int
     dtype: np.dtype
 
@@ -51,33 +60,34 @@ class Batch:
     def say(self, text: str) -> None:
         self.console.print(plain(text))
 
-    def run(self, name: str, upscaler: Upscaler) -> bool:
+    def run(self, usual: Choice, for_jpeg: Choice) -> bool:
         """Upscale what is not finished, and return whether all went well."""
-        ledger = None if self.folder is None else Ledger(self.folder, self._settings(upscaler))
-        pending, finished = self._pending(ledger)
-        written = 0
-        if pending:
-            precisions = " and ".join(sorted({upscaler.precision_for(header.dtype) for header in pending.values()}))
-            self.say(f"{name} on {upscaler.device} in {precisions}")
-            written = self._upscale(upscaler, pending, ledger)
-        self._summarise(written, finished)
+        ledger = None if self.folder is None else Ledger(self.folder)
+        pending, finished = self._pending(ledger, usual, for_jpeg)
+        for name, upscaler in {job.choice.name: job.choice.upscaler for job in pending.values()}.items():
+            precisions = {upscaler.precision_for(job.dtype) for job in pending.values() if job.choice.name == name}
+            why = ", for JPEG input" * (name != usual.name)
+            self.say(f"{name} on {upscaler.device} in {' and '.join(sorted(precisions))}{why}")
+        self._summarise(self._upscale(pending, ledger) if pending else 0, finished)
         return not self.failures
 
-    def _pending(self, ledger: Ledger | None) -> tuple[dict[Path, Header], int]:
+    def _pending(self, ledger: Ledger | None, usual: Choice, for_jpeg: Choice) -> tuple[dict[Path, Job], int]:
         pending, finished = {}, 0
+        hashes = {name: self._settings(upscaler) for name, upscaler in dict([usual, for_jpeg]).items()}
         for source, output in self.plan.outputs.items():
             outputs = [output, comparison_path(output)] if self.compare else [output]
             try:
                 image = open_header(source)
-                unfinished = [path for path in outputs if ledger is None or not ledger.is_finished(source, path)]
+                choice = for_jpeg if is_jpeg(image) else usual
+                settings = hashes[choice.name]
+                unfinished = [path for path in outputs if not (ledger and ledger.is_finished(settings, source, path))]
                 if not unfinished:
                     finished += 1
                     continue
                 for path in unfinished:
                     self._check_free(path)
-                pending[source] = Header(
-                    image.width * image.height, np.dtype("u1" if image.format == "uchar" else "u2")
-                )
+                dtype = np.dtype("u1" if image.format == "uchar" else "u2")
+                pending[source] = Job(choice, settings, image.width * image.height, dtype)
             except _FAULTS as error:
                 self._fail(source, error)
         return pending, finished
@@ -91,30 +101,30 @@ class Batch:
             other = "" if self.folder is None else " and was not made from this input with these settings"
             raise FileExistsError(f"{path}: exists{other}; pass --overwrite to replace it")
 
-    def _upscale(self, upscaler: Upscaler, pending: dict[Path, Header], ledger: Ledger | None) -> int:
+    def _upscale(self, pending: dict[Path, Job], ledger: Ledger | None) -> int:
         written = done = 0
         with progress_bar(self.console) as bar:
-            task = bar.add_task("", total=sum(header.pixels for header in pending.values()))
+            task = bar.add_task("", total=sum(job.pixels for job in pending.values()))
 
             def advance(before: int, pixels: int, fraction: float) -> None:
                 bar.update(task, completed=before + pixels * fraction)
 
-            for number, (source, header) in enumerate(pending.items(), 1):
+            for number, (source, job) in enumerate(pending.items(), 1):
                 bar.update(task, completed=done, description=f"{number}/{len(pending)} {plain(source.name)}")
                 try:
                     upscale_photo(
-                        upscaler,
+                        job.choice.upscaler,
                         source,
                         self.plan.outputs[source],
                         self.size,
                         compare=self.compare,
-                        advance=partial(advance, done, header.pixels),
-                        before_replacing=None if ledger is None else partial(ledger.add, source),
+                        advance=partial(advance, done, job.pixels),
+                        before_replacing=None if ledger is None else partial(ledger.add, job.settings, source),
                     )
                     written += 1
                 except _FAULTS as error:
                     self._fail(source, error)
-                done += header.pixels
+                done += job.pixels
         return written
 
     def _fail(self, source: Path, error: Exception) -> None:

@@ -21,7 +21,7 @@ def enlarge_channels(forward: Forward, in_chans: int, scale: int, tile: Tensor) 
         raise ValueError(f"the model takes {in_chans} channels, and the image has {channels}")
     if channels in (2, 4):
         colour, alpha = tile[:, :-1], tile[:, -1:]
-        colour = enlarge_channels(forward, in_chans, scale, _fill(colour, (alpha > 0).to(tile.dtype)))
+        colour = enlarge_channels(forward, in_chans, scale, fill_invisible(colour, (alpha > 0).to(tile.dtype)))
         # Alpha stays within its neighbours' range, so that solid and clear areas stay exactly so.
         low, high = (F.interpolate(sign * F.max_pool2d(sign * alpha, 3, 1, 1), scale_factor=scale) for sign in (-1, 1))
         if not low.equal(high):
@@ -41,10 +41,10 @@ def self_ensemble(forward: Forward, tile: Tensor) -> Tensor:
     return reduce(torch.add, (through(turns, flips) for turns in range(4) for flips in ([], [3]))) / 8
 
 
-def _fill(colour: Tensor, visible: Tensor) -> Tensor:
+def fill_invisible(colour: Tensor, visible: Tensor) -> Tensor:
     """Replace the colour of invisible pixels by that of visible ones nearby, lest it bleed into the rim."""
     if visible.all() or not visible.any():
         return colour
     sums, share = (F.avg_pool2d(F.pad(x, (1, 1, 1, 1)), 3, 2) for x in (colour * visible, visible))
-    coarse = _fill(sums / share.clamp_min(1e-6), (share > 0).to(share.dtype))
+    coarse = fill_invisible(sums / share.clamp_min(1e-6), (share > 0).to(share.dtype))
     return torch.where(visible > 0, colour, F.interpolate(coarse, colour.shape[2:], mode="bilinear"))

@@ -76,6 +76,11 @@ def open_header(path: Path) -> pyvips.Image:
     return image
 
 
+def is_jpeg(image: pyvips.Image) -> bool:
+    """By the file's content, whatever its name. Phones' photos with a gain map have a loader of their own."""
+    return image.get("vips-loader").startswith(("jpeg", "uhdr"))
+
+
 def _count_frames(path: Path, image: pyvips.Image) -> int:
     if image.get("vips-loader").startswith("png"):  # libvips would read an animated PNG's first frame alone
         with path.open("rb") as file:

@@ -65,16 +65,17 @@ class Ledger:
     A line is added before its output gets its name, so an output is finished exactly if it has a line.
     """
 
-    def __init__(self, folder: Path, settings: str) -> None:
-        self.path, self.settings = folder / LEDGER, settings
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / LEDGER
         self.lines = set(self.path.read_bytes().split()) if self.path.exists() else set()
 
-    def is_finished(self, source: Path, output: Path) -> bool:
-        return output.is_file() and self._line(source, output) in self.lines
+    def is_finished(self, settings: str, source: Path, output: Path) -> bool:
+        return output.is_file() and _line(settings, source, output) in self.lines
 
-    def add(self, source: Path, output: Path) -> None:
+    def add(self, settings: str, source: Path, output: Path) -> None:
         with self.path.open("ab") as file:
-            file.write(b"\n" + self._line(source, output))
+            file.write(b"\n" + _line(settings, source, output))
 
-    def _line(self, source: Path, output: Path) -> bytes:
-        return hashlib.sha256(f"{self.settings} {sha256(source)} {sha256(output)}".encode()).hexdigest().encode()
+
+def _line(settings: str, source: Path, output: Path) -> bytes:
+    return hashlib.sha256(f"{settings} {sha256(source)} {sha256(output)}".encode()).hexdigest().encode()

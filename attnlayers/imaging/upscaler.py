@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..checks import check_choice, check_int
-from ..models.network import Network
+from ..models.network import Network, as_network
 from .channels import enlarge_channels, self_ensemble
 from .files import from_float, to_float
 from .tiling import Grid, blended_bands
@@ -34,6 +34,7 @@ class Upscaler:
     report: Callable[[str], object] = warnings.warn
 
     def __post_init__(self) -> None:
+        as_network(self.model)
         check_choice("precision", self.precision, PRECISIONS)
         if self.tile is not None:
             check_int("tile", self.tile)

@@ -4,9 +4,12 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyvips
+from torch import Tensor
 
-from .files import explained
+from ..storage import atomic
+from .files import explained, from_float
 
 
 class Format(NamedTuple):
@@ -71,3 +74,10 @@ def encode(image: pyvips.Image, file: Path, final: Path) -> None:
     with file.open("wb") as stream, explained(final, "write"):
         target = pyvips.Target.new_to_descriptor(stream.fileno())
         image.write_to_target(target, final.suffix.lower(), **kind.options, **big)
+
+
+def write_tensor(image: Tensor, path: Path) -> None:
+    """Write a (C, H, W) image in [0, 1] with 8 bits, whole or not at all."""
+    array = from_float(image.detach().float().cpu(), np.dtype(np.uint8))
+    with atomic(path) as partial:
+        encode(pyvips.Image.new_from_array(array, interpretation="srgb" if len(image) > 2 else "b-w"), partial, path)

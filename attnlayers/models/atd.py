@@ -69,5 +69,5 @@ class ATD(Transformer):
 
     def mirrored(self, positions: Tensor, length: int) -> Tensor:
         """Mirror about the edge, so that the last pixel repeats."""
-        folded = positions % (2 * length)
+        folded = positions % positions.new_full((), 2 * length)  # ONNX export takes no symbolic number here
         return torch.minimum(folded, 2 * length - 1 - folded)

@@ -1,6 +1,5 @@
 """What every super-resolution network has in common."""
 
-import inspect
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor, nn
 
 from ..checks import check_int
 from ..layers.parts import Stack
+from .base import Model
 
 MAX_SCALE = 16
 MAX_DEPTH = 256
@@ -24,29 +24,16 @@ class Tiling(NamedTuple):
     floats_per_pixel: int  # a bound on the memory of inference, the allocator's waste included
 
 
-class Network(nn.Module):
-    """A network from (B, ``in_chans``, H, W) in [0, 1] to an image ``scale`` times as high and wide.
-
-    ``settings`` holds every constructor argument but the device and the dtype, and is what gets saved.
-    """
+class Network(Model):
+    """A network from (B, ``in_chans``, H, W) in [0, 1] to an image ``scale`` times as high and wide."""
 
     def __init__(self, *, scale: int, in_chans: int, **settings: Any) -> None:
-        super().__init__()
         check_int("scale", scale, 1, MAX_SCALE)
-        check_int("in_chans", in_chans)
-        self.settings = {"scale": scale, "in_chans": in_chans, **settings}
+        super().__init__(scale=scale, in_chans=in_chans, **settings)
 
     @property
     def scale(self) -> int:
         return self.settings["scale"]
-
-    @property
-    def in_chans(self) -> int:
-        return self.settings["in_chans"]
-
-    @classmethod
-    def setting_names(cls) -> list[str]:
-        return [name for name in inspect.signature(cls).parameters if name not in ("device", "dtype")]
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         """Recompute each block in the backward pass, and keep only its input: less memory, more time."""
@@ -69,6 +56,13 @@ class Network(nn.Module):
             raise ValueError(f"expected images of shape (B, {self.in_chans}, H, W), not {tuple(image.shape)}")
         if not image.is_floating_point():
             raise ValueError(f"expected floating-point images in [0, 1], not {image.dtype}")
+
+
+def as_network(model: Any, name: object = "this model") -> Network:
+    """The model itself, once it is known to be no generator."""
+    if isinstance(model, Model) and not isinstance(model, Network):
+        raise ValueError(f"{name} is a {type(model).__name__}, which draws samples and does not enlarge images")
+    return model
 
 
 def mean_colour(image: Tensor) -> Tensor | float:

@@ -70,7 +70,7 @@ class Transformer(Network):
 
     def _padded(self, image: Tensor) -> Tensor:
         for axis in (2, 3):
-            length = image.shape[axis]
-            positions = torch.arange(length + -length % self.settings["window_size"], device=image.device)
+            length, window = image.shape[axis], self.settings["window_size"]
+            positions = torch.arange((length + window - 1) // window * window, device=image.device)
             image = image.index_select(axis, self.mirrored(positions, length))
         return image

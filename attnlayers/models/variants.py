@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from ..checks import check_choice
 
 if TYPE_CHECKING:
-    from .network import Network
+    from .base import Model
 
-ARCHITECTURES = ["MLAAN", "HAT", "ATD", "CARN"]
+ARCHITECTURES = ["MLAAN", "HAT", "ATD", "CARN", "LAGAN"]
 
 _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "mlaan": ("MLAAN", {}),
@@ -33,20 +33,21 @@ _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "carn": ("CARN", {}),
     "carn-m": ("CARN", {"efficient": True, "groups": 4, "shared": True}),
 }
-VARIANTS = {
+VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     f"{family}-x{scale}": (architecture, {**settings, "scale": scale})
     for family, (architecture, settings) in _FAMILIES.items()
     for scale in (2, 3, 4)
 }
+VARIANTS["lagan"] = ("LAGAN", {})
 
 
-def network_class(architecture: str) -> "type[Network]":
+def model_class(architecture: str) -> "type[Model]":
     """The class of that name. It is imported only now, since some families bring timm along."""
     check_choice("architecture", architecture, ARCHITECTURES)
     return getattr(import_module(f".{architecture.lower()}", __package__), architecture)
 
 
-def create_model(name: str, /, **overrides: Any) -> "Network":
+def create_model(name: str, /, **overrides: Any) -> Any:
     """A named variant with random weights. Keywords override its settings.
 
     >>> create_model("mlaan-x2", depth=12).scale
@@ -54,7 +55,7 @@ def create_model(name: str, /, **overrides: Any) -> "Network":
     """
     check_choice("model", name, VARIANTS)
     architecture, settings = VARIANTS[name]
-    network = network_class(architecture)
+    kind = model_class(architecture)
     for key in overrides:
-        check_choice(f"{architecture} setting", key, [*network.setting_names(), "device", "dtype"])
-    return network(**{**settings, **overrides})
+        check_choice(f"{architecture} setting", key, [*kind.setting_names(), "device", "dtype"])
+    return kind(**{**settings, **overrides})

@@ -17,6 +17,7 @@ from .neighbourhoods import (
 )
 from .pointwise import add, linear, unit_norm, without_autocast
 from .shift import shift_channels
+from .whole import memory_weights, self_attention
 
 __all__ = [
     "COLUMNS",
@@ -36,7 +37,9 @@ __all__ = [
     "in_bands_of_tiles",
     "linear",
     "map_heads",
+    "memory_weights",
     "pool_by_similarity",
+    "self_attention",
     "shift_channels",
     "unit_norm",
     "windows",

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from . import portable
 from .neighbourhoods import Tiles, map_tiles
 from .pointwise import linear, widen
 
@@ -14,6 +15,8 @@ def additive_context(q: Tensor, k: Tensor, logits: Tensor, neighbourhood: Tiles)
 
     ``logits`` is (B, H, W, heads, 1). Only reductions and broadcasts over views of the maps are used.
     """
+    if portable.is_exporting_onnx():
+        return portable.additive_context(q, k, logits, neighbourhood)
     return map_tiles(_context_of_tiles, neighbourhood, q, k, logits)
 
 

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from torch import Tensor
 
 from ..checks import check_choice
-from . import sdpa
+from . import portable, sdpa
 from .neighbourhoods import Neighbourhood
 
 _backend = sdpa.attention
@@ -32,7 +32,8 @@ def attention(
             K keys a side, S = M + K - 1, and the row is ``(yq - yk + K - 1) S + (xq - xk + K - 1)``.
         scale: ``1 / sqrt(d)`` if left out.
     """
-    return _backend(q, k, v, neighbourhood, table, q.shape[-1] ** -0.5 if scale is None else scale)
+    backend = portable.attention if portable.is_exporting_onnx() else _backend
+    return backend(q, k, v, neighbourhood, table, q.shape[-1] ** -0.5 if scale is None else scale)
 
 
 @contextmanager

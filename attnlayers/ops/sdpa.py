@@ -23,7 +23,7 @@ def attention(
 
 
 def _attend_grid(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, table: Tensor | None, scale: float) -> Tensor:
-    bias = None if table is None or tiles.height is None else _expand(table.to(q.dtype), tiles.height)
+    bias = None if table is None or tiles.height is None else expand_bias(table.to(q.dtype), tiles.height)
     return map_tiles(partial(_attend_tiles, bias=bias, scale=scale), tiles, q, k, v)
 
 
@@ -32,7 +32,7 @@ def _attend_overlapping(
 ) -> Tensor:
     (height, width), size, reach = q.shape[1:3], windows.size, windows.reach
     side = size + 2 * reach
-    bias = None if table is None else _expand(table.to(q.dtype), side)
+    bias = None if table is None else expand_bias(table.to(q.dtype), side)
 
     def band(top: int, rows: int) -> Tensor:
         def cut(x: Tensor, margin: int) -> Tensor:
@@ -85,7 +85,7 @@ def _attend_tiles(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: f
     return out.transpose(1, 2).unflatten(1, (height, width)).unflatten(0, (batch, down, across)).transpose(2, 3)
 
 
-def _expand(table: Tensor, keys: int) -> Tensor:
+def expand_bias(table: Tensor, keys: int) -> Tensor:
     """From the table to one window's bias, (heads, query row, query column, key row, key column)."""
     side = round(table.shape[0] ** 0.5)
     backwards = table.T.reshape(-1, side, side).flip(1, 2).contiguous()  # now rows of keys are runs in memory

@@ -5,9 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import portable
+
 
 def shift_channels(x: Tensor) -> Tensor:
     """Move four fifths of a (B, H, W, C) map's channels left, right, up and down, for a product that follows."""
+    if portable.is_exporting_onnx():
+        return portable.shift_channels(x)
     if x.is_cpu and torch.is_autocast_enabled("cpu") and x.dtype == torch.float32:
         x = x.to(torch.get_autocast_dtype("cpu"))  # the product would do it anyway: move half the bytes
     opaque = x.is_cpu and torch.compiler.is_compiling() and not torch.compiler.is_exporting()

@@ -4,6 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
+from ..models.base import Model
 from ..models.network import Network
 from .saved import CONFIG, WEIGHTS, config_of, save_pretrained, to_json
 from .sources import hub_errors
@@ -11,13 +12,13 @@ from .sources import hub_errors
 CARD = "README.md"
 
 
-def push_to_hub(model: Network, repo_id: str, *, private: bool = False, token: str | None = None) -> str:
-    """Upload a network's weights, config and model card in one commit, and return that commit's hash.
+def push_to_hub(model: Model, repo_id: str, *, private: bool = False, token: str | None = None) -> str:
+    """Upload a model's weights, config and model card in one commit, and return that commit's hash.
 
     A card that the repository already has is kept. `from_pretrained` loads the result by ``repo_id``.
 
     Args:
-        model: One of this package's networks.
+        model: One of this package's models.
         repo_id: ``owner/name``. The repository is created if need be.
         private: Create it as private. If it exists and is public, nothing is uploaded.
         token: Left out, the one from ``hf auth login`` or ``HF_TOKEN``.
@@ -46,26 +47,33 @@ def upload(folder: Path, repo_id: str, *, private: bool, token: str | None, repl
         return api.create_commit(repo_id, additions, commit_message="Upload with attnlayers").oid
 
 
-def model_card(model: Network, repo_id: str) -> str:
-    """What the network itself tells. Its training, scores and licence are for its author to add."""
+def model_card(model: Model, repo_id: str) -> str:
+    """What the model itself tells. Its training, scores and licence are for its author to add."""
     config = config_of(model)
+    if isinstance(model, Network):
+        title, task, tag = f"{config['architecture']} x{model.scale}", "image-to-image", "super-resolution"
+        purpose = f"enlarges {model.in_chans}-channel images by {model.scale}"
+        usage = "result = al.upscale(net, image)  # a tensor, a NumPy array or a PIL image"
+    else:
+        title, task, tag = config["architecture"], "unconditional-image-generation", "single-image-gan"
+        purpose = f"draws {model.in_chans}-channel images like the one that it learned from"
+        usage = "images = net.sample(4, seed=0)"
     return f"""---
 library_name: attnlayers
-pipeline_tag: image-to-image
+pipeline_tag: {task}
 tags:
-- super-resolution
+- {tag}
 ---
 
-# {config["architecture"]} x{model.scale}
+# {title}
 
-A network of {sum(p.numel() for p in model.parameters()):,} parameters that enlarges \
-{model.in_chans}-channel images by {model.scale}.
+A network of {sum(p.numel() for p in model.parameters()):,} parameters that {purpose}.
 
 ```python
 import attnlayers as al
 
 net = al.from_pretrained({json.dumps(repo_id)})
-result = al.upscale(net, image)  # a tensor, a NumPy array or a PIL image
+{usage}
 ```
 
 ## Settings

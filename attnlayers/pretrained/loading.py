@@ -1,4 +1,4 @@
-"""`from_pretrained`: from a name or a path to a network with its weights."""
+"""`from_pretrained`: from a name or a path to a model with its weights."""
 
 import os
 import re
@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from ..checks import suggest
-from ..models.network import Network
 from ..models.variants import VARIANTS
 from .catalogue import CATALOGUE
 from .official.checkpoints import load_official
@@ -16,8 +15,8 @@ from .sources import HubModel
 
 def from_pretrained(
     source: str | os.PathLike[str], /, *, scale: int | None = None, revision: str | None = None, **overrides: Any
-) -> Network:
-    """A network with trained weights, in eval mode, as float32, on the CPU. Loading never runs stored code.
+) -> Any:
+    """A model with trained weights, in eval mode, as float32, on the CPU. Loading never runs stored code.
 
     Args:
         source: A saved model's folder; an official ``.pth`` or ``.safetensors`` file of HAT, ATD or CARN; a

@@ -1,5 +1,6 @@
 """The saved-model format: a folder with ``config.json`` and ``model.safetensors``."""
 
+import copy
 import json
 import os
 from collections.abc import Mapping
@@ -10,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..checks import check_choice
-from ..models.network import Network
-from ..models.variants import ARCHITECTURES, network_class
+from ..models.base import Model
+from ..models.variants import ARCHITECTURES, model_class
 from ..storage import atomic
 from .tensors import check_tensors, read_safetensors, write_safetensors
 
@@ -20,11 +21,11 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 
 
-def save_pretrained(model: Network, folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None) -> None:
-    """Save a network where `from_pretrained` can load it, replacing a model that is already there.
+def save_pretrained(model: Model, folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None) -> None:
+    """Save a model where `from_pretrained` can load it, replacing a model that is already there.
 
     Args:
-        model: One of this package's networks, compiled or not.
+        model: One of this package's models, compiled or not.
         folder: Created if need be.
         dtype: Store the weights in this precision; ``torch.float16`` halves the file.
     """
@@ -32,7 +33,7 @@ def save_pretrained(model: Network, folder: str | os.PathLike[str], *, dtype: to
     config = config_of(model)
     weights = {key: value.to("cpu", dtype) for key, value in model.state_dict().items()}
     # What cannot be loaded again must not replace what can.
-    check_tensors("the model to save", weights, empty_network("the model to save", config).state_dict())
+    check_tensors("the model to save", weights, empty_model("the model to save", config).state_dict())
     folder = Path(folder).expanduser()
     with atomic(folder / CONFIG) as config_path, atomic(folder / WEIGHTS) as weights_path:
         config_path.write_text(to_json(config) + "\n", encoding="utf-8")
@@ -43,21 +44,22 @@ def to_json(settings: Mapping[str, Any]) -> str:
     return json.dumps(settings, indent=2, default=lambda number: number.item())  # NumPy's, as a sweep makes them
 
 
-def load_folder(folder: Path, overrides: Mapping[str, Any]) -> Network:
+def load_folder(folder: Path, overrides: Mapping[str, Any]) -> Any:
     path = folder / CONFIG
     if not path.is_file():
-        raise FileNotFoundError(f"{folder}: not a saved model, since it has no {CONFIG}")
+        hint = f"; did you mean {folder / 'model'}?" * (folder / "model" / CONFIG).is_file()
+        raise FileNotFoundError(f"{folder}: not a saved model, since it has no {CONFIG}{hint}")
     try:
         config = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path}: not valid JSON ({error})") from None
-    model = empty_network(path, config)
+    model = empty_model(path, config)
     if overrides:
-        model = empty_network(folder, config | {"settings": overridden(folder, model.settings, overrides)})
+        model = empty_model(folder, config | {"settings": overridden(folder, model.settings, overrides)})
     return fill(model, folder / WEIGHTS, read_safetensors(folder / WEIGHTS)[0])
 
 
-def config_of(model: Network) -> dict[str, Any]:
+def config_of(model: Model) -> dict[str, Any]:
     architecture = type(model).__name__
     if architecture not in ARCHITECTURES:
         raise ValueError(f"cannot save a {architecture}, only {', '.join(ARCHITECTURES)}; use its state_dict()")
@@ -65,34 +67,34 @@ def config_of(model: Network) -> dict[str, Any]:
 
 
 def make_config(architecture: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, "architecture": architecture, "settings": dict(settings)}
+    return {"format_version": FORMAT_VERSION, "architecture": architecture, "settings": copy.deepcopy(dict(settings))}
 
 
 def overridden(source: object, settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of stored weights, with the caller's changes."""
-    scales = settings.get("scales", [settings["scale"]])
-    if overrides.get("scale", scales[0]) not in scales:
+    scales = settings.get("scales", [settings.get("scale")])
+    if "scale" in settings and overrides.get("scale", scales[0]) not in scales:
         raise ValueError(f"{source}: enlarges by {' or '.join(map(str, scales))}, not by {overrides['scale']}")
     return {**settings, **overrides}
 
 
-def empty_network(source: object, config: Any) -> Network:
-    """The network that a config describes, without weights. No setting is left to a default."""
+def empty_model(source: object, config: Any) -> Any:
+    """The model that a config describes, without weights. No setting is left to a default."""
     try:
         if not isinstance(config, dict) or not isinstance(config.get("settings"), dict):
             raise ValueError("not the config of an attnlayers model")
         if (version := config.get("format_version")) != FORMAT_VERSION:
             raise ValueError(f"has format version {version!r}, not {FORMAT_VERSION}; upgrade attnlayers")
         _check_keys("key", config, ["format_version", "architecture", "settings"])
-        network = network_class(config["architecture"])
-        _check_keys("setting", config["settings"], network.setting_names())
-        return network(**config["settings"], device="meta")
+        kind = model_class(config["architecture"])
+        _check_keys("setting", config["settings"], kind.setting_names())
+        return kind(**config["settings"], device="meta")
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from None
 
 
-def fill(model: Network, source: object, weights: Mapping[str, Tensor]) -> Network:
-    """Give an empty network its weights, strictly, as float32 and in eval mode."""
+def fill(model: Model, source: object, weights: Mapping[str, Tensor]) -> Any:
+    """Give an empty model its weights, strictly, as float32 and in eval mode."""
     check_tensors(source, weights, model.state_dict())
     model.load_state_dict({key: value.float().contiguous() for key, value in weights.items()}, assign=True)
     return model.eval()

@@ -1,30 +1,40 @@
 """The training checkpoint: one safetensors file, with the run's record in its metadata."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import msgspec
 from torch import Tensor
 
 from ..pretrained.tensors import read_safetensors, write_safetensors
 from ..storage import atomic
-from .recipe import MACHINE_KEYS, Recipe
+from .schemas import MACHINE_KEYS, GanRecipe, Recipe, schema_of
 
 FORMAT_VERSION = "1"
 CHECKPOINT = "checkpoint.safetensors"
+PERFECT_PSNR = 100.0  # stands in for the infinite score of a flat image
+
+AnyRecipe = TypeVar("AnyRecipe", Recipe, GanRecipe)
 
 
 class Score(msgspec.Struct):
     step: int
     psnr: float
 
+    @classmethod
+    def of(cls, step: int, psnr: float) -> "Score":
+        if math.isnan(psnr):
+            raise ValueError(f"training diverged by step {step}; start again with a lower optimizer.lr")
+        return cls(step, min(psnr, PERFECT_PSNR))
 
-class Record(msgspec.Struct):
+
+class Record(msgspec.Struct, Generic[AnyRecipe]):
     """What a run is and how far it has come."""
 
-    recipe: Recipe
-    config: dict[str, Any]  # the network's, as in a saved model
+    recipe: AnyRecipe
+    config: dict[str, Any]  # the model's, as in a saved model
     images: str  # a fingerprint of the training and validation files
     steps: int
     step: int = 0
@@ -50,13 +60,16 @@ def load_checkpoint(path: Path) -> tuple[Record, dict[str, Tensor]]:
     if (version := metadata["checkpoint_version"]) != FORMAT_VERSION:
         raise ValueError(f"{path}: has checkpoint version {version!r}, not {FORMAT_VERSION}; upgrade attnlayers")
     try:
-        return msgspec.json.decode(metadata.get("record", ""), type=Record), state
+        record = msgspec.json.decode(metadata.get("record", ""), type=Record[dict])  # type: ignore[type-var]
+        return msgspec.structs.replace(record, recipe=msgspec.convert(record.recipe, schema_of(record.recipe))), state
     except msgspec.DecodeError as error:
         raise ValueError(f"{path}: its record is damaged ({error})") from None
 
 
 def differences(stored: Any, given: Any, key: str = "") -> list[str]:
     """Where two recipes differ, a line a key."""
+    if isinstance(stored, GanRecipe) != isinstance(given, GanRecipe):  # no other key is comparable
+        return differences(stored.model, given.model, "model")
     stored, given = (msgspec.json.decode(msgspec.json.encode(x)) for x in (stored, given))
     if isinstance(stored, dict) and isinstance(given, dict):
         names = sorted(stored.keys() | given.keys())

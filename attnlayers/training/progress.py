@@ -39,17 +39,7 @@ class Reporter(ExitStack):
                 self.board.add_scalar("train/lr", rate, step)
                 self.losses.clear()
 
-    def score(self, score: Score) -> None:
-        self.say(f"step {score.step}: {score.psnr:.3f} dB on the validation images")
+    def score(self, score: Score, name: str, meaning: str) -> None:
+        self.say(f"step {score.step}: {score.psnr:.3f} dB {meaning}")
         if self.board is not None:
-            self.board.add_scalar("validation/psnr", score.psnr, score.step)
-
-    def verdict(self, record: Record, bicubic: float, model: Path) -> None:
-        best, start = record.best(), record.scores[0]
-        self.say(f"Validation PSNR: bicubic {bicubic:.3f} dB, start {start.psnr:.3f} dB, best {best.psnr:.3f} dB")
-        if best.step == 0:
-            self.say(f"Nothing improved on the start, so {model} holds the starting weights")
-        else:
-            self.say(
-                f"{model} holds the weights of step {best.step}" + ", still worse than bicubic" * (best.psnr < bicubic)
-            )
+            self.board.add_scalar(f"{name}/psnr", score.psnr, score.step)

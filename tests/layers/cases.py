@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import attnlayers as al
 
-from ..reference import atd, carn, hat, mlaan
+from ..reference import atd, carn, hat, lagan, mlaan
 
 ENTRIES = 64  # the default size of a dictionary
 
@@ -54,7 +54,7 @@ class Case:
 
 
 _IN_PARAMETERS = {"out_dim", "mlp_ratio", "compress_ratio", "use_gate", "use_cab", "use_ocab", "kernel_size"}
-_IN_PARAMETERS |= {"reduced_dim", "use_tdca", "use_adr", "use_acmsa", "groups", "shared", "cascade"}
+_IN_PARAMETERS |= {"reduced_dim", "use_tdca", "use_adr", "use_acmsa", "groups", "shared", "cascade", "num_slots"}
 
 
 def _fem(h, w, c):
@@ -83,6 +83,14 @@ def _tdca(h, w, c):
 
 def _adr(h, w, c):
     return h * w * ENTRIES * c
+
+
+def _memory(h, w, c):
+    return 2 * h * w * c * 64
+
+
+def _all_pairs(h, w, c):
+    return _attention(h * w)(h, w, c) - h * w * c**2
 
 
 def _squares(count):
@@ -155,4 +163,6 @@ CASES = [
     Case(al.ResidualBlock, carn.residual_block, _squares(18)),
     Case(al.EfficientResidualBlock, carn.residual_block, _squares(18 / 4 + 1), {"groups": [4, 1, 8]}),
     Case(al.CascadingBlock, carn.cascade, _squares(3 * 18 + 9), {"depth": [3, 1], "shared": BOTH, "cascade": BOTH}),
+    Case(al.LinearAttention, lagan.linear_attention, _memory, {"num_heads": [2, 1], "num_slots": [5, 1, 64]}),
+    Case(al.SelfAttention, lagan.self_attention, _all_pairs, {"num_heads": [2, 1], "simplified": [False, True]}),
 ]

@@ -1,8 +1,9 @@
-"""The layer contract of docs/layers.md, point by point, for every layer."""
+"""The layer contract of docs/layers/contract.md, point by point, for every layer."""
 
 import copy
 import inspect
 import re
+from unittest import mock
 
 import pytest
 import timm
@@ -12,11 +13,10 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 import attnlayers as al
-from attnlayers.models.network import Network
-from attnlayers.ops import bands
+from attnlayers.models.base import Model
+from attnlayers.ops import bands, portable
 
 from ..helpers import gradients, randomise
 from .cases import CASES
@@ -28,16 +28,13 @@ EXACT = {"rtol": 1e-9, "atol": 1e-9}
 
 
 def multiply_adds(case, height, width, dim=64):
-    with FlopCounterMode(display=False) as counter:
-        case.build(dim, device="meta", **({"shift": False} if "shift" in case.signature() else {}))(
-            *case.inputs(1, dim, height, width, device="meta")
-        )
-    return counter.get_total_flops() // 2
+    layer = case.build(dim, **({"shift": False} if "shift" in case.signature() else {}))
+    return al.count_cost(layer, *(x.shape for x in case.inputs(1, dim, height, width, device="meta"))).multiply_adds
 
 
 def test_every_public_layer_is_in_the_suite():
     classes = [each for each in map(al.__getattr__, al.__all__) if inspect.isclass(each)]
-    assert {each for each in classes if not issubclass(each, Network)} == {case.layer for case in CASES}
+    assert {each for each in classes if not issubclass(each, Model)} == {case.layer for case in CASES}
 
 
 # 1. Construction
@@ -109,6 +106,16 @@ def test_inference_in_bands_and_in_place_equals_the_oracle(case, dtype, monkeypa
     with torch.no_grad():
         expected = [y.to(dtype) for y in tree_leaves(case.expected(layer, inputs, settings))]
         assert_close(tree_leaves(layer.to(dtype)(*(x.to(dtype) for x in inputs))), expected)
+
+
+@every_layer
+@given(data=st.data(), height=sides, width=sides)
+def test_the_forms_that_onnx_export_traces_equal_the_oracle(case, data, height, width):
+    settings = data.draw(case.settings())
+    layer = randomise(case.build(8, **settings, dtype=torch.float64))
+    inputs = case.inputs(2, 8, height, width, dtype=torch.float64)
+    with mock.patch.object(portable, "is_exporting_onnx", return_value=True), torch.no_grad():
+        assert_close(layer(*inputs), case.expected(layer, inputs, settings), **EXACT)
 
 
 @drop_ins

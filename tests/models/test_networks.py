@@ -31,7 +31,7 @@ def test_parameter_counts(name, count):
     assert parameters(al.create_model(name, device="meta")) == count
 
 
-@pytest.mark.parametrize("name", al.list_models())
+@pytest.mark.parametrize("name", al.list_models("*-x?"))
 def test_every_variant_enlarges_by_its_scale_and_is_rebuilt_by_its_settings(name):
     model, scale = small(name), int(name[-1])
     assert model(torch.rand(2, 3, 5, 7)).shape == (2, 3, 5 * scale, 7 * scale)

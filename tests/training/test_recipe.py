@@ -1,6 +1,7 @@
 import pytest
 
-from attnlayers.training.recipe import Schedule, load_recipe
+from attnlayers.training.recipe import load_recipe
+from attnlayers.training.schemas import Schedule
 
 TEXT = 'model = "mlaan-x2"  # café\nsteps = 10\n[data]\npatch = 8\n'
 

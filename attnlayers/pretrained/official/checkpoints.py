@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...models.network import Network
 from ...storage import atomic
-from ..saved import empty_network, fill, make_config, overridden
+from ..saved import empty_model, fill, make_config, overridden
 from ..tensors import check_tensors, read_safetensors, write_safetensors
 from .carn import CARN
 from .layout import Layout, Settings
@@ -37,7 +37,7 @@ def load_official(path: Path, overrides: Settings) -> Network:
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
-    model = empty_network(path, make_config(layout.architecture, overridden(path, settings, overrides)))
+    model = empty_model(path, make_config(layout.architecture, overridden(path, settings, overrides)))
     ignored = {*layout.extras(model), "no_norm"}
     found = {key: value for key, value in state.items() if key not in ignored}
     try:

@@ -1,4 +1,4 @@
-"""Adam, Muon and the moving average of the weights."""
+"""Adam and Muon."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..models.network import Network
-from .recipe import Optimizer
+from ...models.network import Network
+from ..schemas import Optimizer
 
 
 class Muon(torch.optim.Optimizer):
@@ -84,10 +84,3 @@ def make_optimizers(model: Network, settings: Optimizer, dtype: torch.dtype) -> 
         torch.optim.AdamW([rest], settings.lr / 2, settings.betas, fused=True),
         Muon(matrices, settings.lr, settings.weight_decay, dtype),
     ]
-
-
-@torch.no_grad()
-def update_average(average: nn.Module, model: nn.Module, decay: float, step: int) -> None:
-    """Move ``average`` towards ``model``. Early steps decay faster, so that a short run forgets its start."""
-    weight = 1 - min(decay, step / (step + 10))
-    torch._foreach_lerp_(list(average.parameters()), list(model.parameters()), weight)

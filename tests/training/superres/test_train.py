@@ -18,11 +18,11 @@ from torch.testing import assert_close
 
 import attnlayers as al
 from attnlayers.training.checkpoint import CHECKPOINT, load_checkpoint
-from attnlayers.training.learner import Learner
-from attnlayers.training.loop import Run
 from attnlayers.training.recipe import load_recipe, shipped_recipes
+from attnlayers.training.superres.learner import Learner
+from attnlayers.training.superres.run import SuperResolutionRun
 
-from ..helpers import FIXTURES, SMALL, noise, read, run, small, write
+from ...helpers import FIXTURES, SMALL, noise, read, run, small, write
 
 TINY = FIXTURES / "checkpoint-v1" / "recipe.toml"
 
@@ -72,7 +72,7 @@ def test_training_beats_bicubic(images, tmp_path, optimizer):
     assert all(read(tmp_path / "run" / name).std() > 5 for name in ("curve.png", "before-after.png"))
 
 
-@pytest.mark.parametrize("name", shipped_recipes())
+@pytest.mark.parametrize("name", [name for name in shipped_recipes() if not name.startswith("lagan/")])
 def test_every_shipped_recipe_runs_at_a_reduced_size(name, images, tmp_path):
     recipe = load_recipe(name)
     model = recipe.model or recipe.init
@@ -155,10 +155,10 @@ def test_finetune_starts_from_the_bundled_weights(images, tmp_path):
 
 
 def test_a_time_budget_becomes_steps_once(images, tmp_path, monkeypatch):
-    monkeypatch.setattr("attnlayers.training.loop._seconds", lambda function, *rest: (function(*rest), 0.4)[1])
+    monkeypatch.setattr("attnlayers.training.superres.run._seconds", lambda function, *rest: (function(*rest), 0.4)[1])
     interrupt_at(monkeypatch, 7)
     assert "10 steps" in train(images, tmp_path / "timed", "minutes=0.101").err  # 0.4 s a step, and 0.2 to validate
-    monkeypatch.delattr(Run, "_steps_within")
+    monkeypatch.delattr(SuperResolutionRun, "_steps_within")
     assert "Resuming at step 6 of 10" in train(images, tmp_path / "timed", "minutes=0.101").err
     train(images, tmp_path / "counted", "steps=10")
     assert_same_run(tmp_path / "timed", tmp_path / "counted")
@@ -194,8 +194,12 @@ def test_starting_from_another_scale_reuses_what_fits(images, tmp_path):
     source = small("mlaan-x4", dim=8, depth=1)
     al.save_pretrained(source, tmp_path / "x4")
     result = train(images, tmp_path / "run", f"init={tmp_path / 'x4'}", "optimizer.lr=1e-12")
-    assert "new tensors: tail.weight, tail.bias" in result.err
-    assert_close(al.from_pretrained(tmp_path / "run/model").head.weight, source.head.weight)
+    assert "from x4 to x2" in result.err
+    model, features = al.from_pretrained(tmp_path / "run/model"), torch.randn(1, 8, 5, 6)
+    assert_close(model.head.weight, source.head.weight)
+    assert_close(model.tail(features), torch.nn.functional.avg_pool2d(source.tail(features), 2))
+    result = train(images, tmp_path / "grey", f"init={tmp_path / 'x4'}", "settings.in_chans=1")
+    assert "new tensors: head.weight, tail.weight, tail.bias" in result.err
 
 
 def test_a_run_that_only_gets_worse_keeps_its_start(images, tmp_path):
@@ -203,7 +207,9 @@ def test_a_run_that_only_gets_worse_keeps_its_start(images, tmp_path):
 
 
 def test_divergence_never_reaches_a_checkpoint(images, tmp_path, monkeypatch):
-    monkeypatch.setattr("attnlayers.training.learner._loss", lambda kind, outputs, targets: outputs.sum() * torch.nan)
+    monkeypatch.setattr(
+        "attnlayers.training.superres.learner._loss", lambda kind, outputs, targets: outputs.sum() * torch.nan
+    )
     result = train(images, tmp_path / "run")
     assert (result.code, "diverged at step 1" in result.err) == (1, True)
     assert all(value.isfinite().all() for value in load_file(tmp_path / "run" / CHECKPOINT).values())

@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor
 
-from ..models.network import Network
-from .optimizers import make_optimizers, update_average
-from .recipe import Loss, Recipe
+from ...models.network import Network
+from ..run import seed_step
+from ..schemas import Loss, Recipe
+from ..state import load_optimizers, optimizer_state, prefixed, under, update_average
+from .optimizers import make_optimizers
 
 
 class Learner:
@@ -29,8 +31,7 @@ class Learner:
 
     def step(self, inputs: Tensor, targets: Tensor, loss_kind: Loss, step: int, rate: float) -> float:
         """Learn from a batch, at this multiple of the learning rate, and return the loss."""
-        # Seeded by the step, so that no generator's state needs saving.
-        torch.manual_seed(hash((self.recipe.seed, step, self.accelerator.process_index)) % 2**32)
+        seed_step(self.recipe.seed, step, self.accelerator.process_index)
         parts = list(zip(inputs.chunk(self.recipe.accumulate), targets.chunk(self.recipe.accumulate), strict=True))
         loss = torch.zeros((), device=self.accelerator.device)
         for number, (x, y) in enumerate(parts, 1):
@@ -57,27 +58,16 @@ class Learner:
             return self.distributed(inputs.to(device, non_blocking=True), **options).float()
 
     def state(self) -> dict[str, Tensor]:
-        """Every tensor that the next step depends on, under its parameter's name."""
-        state = {f"model/{key}": value for key, value in self.model.state_dict().items()}
-        state |= {f"average/{key}": value for key, value in self.average.state_dict().items()}
-        for name, parameter in self.model.named_parameters():
-            for optimizer in self.optimizers:
-                state |= {f"optimizer/{name}/{slot}": x for slot, x in optimizer.state.get(parameter, {}).items()}
-        return state
+        return (
+            prefixed("model", self.model.state_dict())
+            | prefixed("average", self.average.state_dict())
+            | prefixed("optimizer", optimizer_state(self.model, self.optimizers))
+        )
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         self.model.load_state_dict(under(state, "model"))
         self.average.load_state_dict(under(state, "average"))
-        names = {parameter: name for name, parameter in self.model.named_parameters()}
-        for optimizer in self.optimizers:
-            optimizer.state.clear()
-            for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-                for slot, value in under(state, f"optimizer/{names[parameter]}").items():
-                    optimizer.state[parameter][slot] = value.to(parameter.device, copy=True)
-
-
-def under(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    return {key.removeprefix(f"{prefix}/"): value for key, value in state.items() if key.startswith(f"{prefix}/")}
+        load_optimizers(self.model, self.optimizers, under(state, "optimizer"))
 
 
 def _loss(kind: Loss, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from ..imaging.datasets import find_pairs
+from ...imaging.datasets import find_pairs
 from .store import Store
 
 MAX_HELD_OUT = 8

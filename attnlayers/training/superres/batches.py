@@ -8,8 +8,8 @@ from accelerate import Accelerator
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from ..schemas import Recipe
 from .data import Patches
-from .recipe import Recipe
 
 MAX_WORKERS = 8
 

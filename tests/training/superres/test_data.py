@@ -7,13 +7,13 @@ from torch.testing import assert_close
 from attnlayers.analysis.metrics import psnr
 from attnlayers.imaging.bicubic import quantise, reduce
 from attnlayers.imaging.files import to_float
-from attnlayers.training import store
-from attnlayers.training.data import Patches
-from attnlayers.training.degradation import degrade
-from attnlayers.training.images import Images
-from attnlayers.training.recipe import Data
+from attnlayers.training.schemas import Data
+from attnlayers.training.superres import store
+from attnlayers.training.superres.data import Patches
+from attnlayers.training.superres.degradation import degrade
+from attnlayers.training.superres.images import Images
 
-from ..helpers import noise, write
+from ...helpers import noise, write
 
 
 def checked(folder, scale=2, validation=None, patch=8, skip_small=False):

@@ -9,8 +9,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from ..imaging.files import read_colours
-from ..storage import atomic, sha256
+from ...imaging.files import read_colours
+from ...storage import atomic, sha256
 
 _SMALL_PIXELS = 1_000_000
 _FEW_FILES = 20_000

@@ -1,16 +1,17 @@
 """Training patches and validation pairs."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..imaging.files import to_float, with_channels
+from ...imaging.files import to_float, with_channels
+from ..schemas import Data
 from .degradation import degrade
 from .images import Images
-from .recipe import Data
 
 VALIDATION_SIDE = 512
 _MARGIN = 2  # input pixels around a patch that the bicubic kernel reaches
@@ -33,7 +34,8 @@ class Patches:
 
     def _sample(self, settings: Data, scale: int, random: np.random.Generator) -> tuple[Tensor, Tensor]:
         draws = [self._crops(settings, scale, random) for _ in range(settings.draws)]
-        crops = max(draws, key=lambda crops: _detail(crops[0])) if draws[1:] else draws[0]
+        worth = _detail if settings.prefer == "detail" else partial(_edges, scale=scale)
+        crops = max(draws, key=lambda crops: worth(crops[0])) if draws[1:] else draws[0]
         turns, step = int(random.integers(4)), -1 if random.integers(2) else 1
         colours = random.permutation(3) if settings.permute_colours else np.arange(3)
         turned = (np.rot90(crop, turns)[:, ::step] for crop in crops)
@@ -88,6 +90,18 @@ def _box(image: np.ndarray, top: int, left: int, height: int, width: int, scale:
 def _detail(crop: np.ndarray) -> float:
     plane = crop[::2, ::2, crop.shape[-1] // 2].astype(np.float32) / np.iinfo(crop.dtype).max
     return float(np.abs(np.diff(plane, axis=0)).sum() + np.abs(np.diff(plane, axis=1)).sum())
+
+
+def _edges(crop: np.ndarray, scale: int) -> float:
+    """The energy that survives the reduction, over the original's total variation.
+
+    It is high for sharp outlines, which a network can learn to restore, and low for fine texture, which is lost.
+    """
+    plane = crop[..., crop.shape[-1] // 2].astype(np.float32) * (255 / np.iinfo(crop.dtype).max)
+    small = plane.reshape(-1, scale, plane.shape[1] // scale, scale).mean((1, 3))
+    laplacian = np.diff(small, 2, axis=0)[:, 1:-1] + np.diff(small, 2, axis=1)[1:-1]
+    variation = sum(np.abs(np.diff(plane, axis=axis)).sum() for axis in (0, 1)) / plane.size
+    return float(np.square(laplacian).sum() / (variation + 1))
 
 
 def _trim(image: Tensor, margin: int) -> Tensor:

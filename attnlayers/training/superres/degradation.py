@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..imaging.bicubic import quantise, reduce
-from ..imaging.files import from_float, pixels, to_float
+from ...imaging.bicubic import quantise, reduce
+from ...imaging.files import from_float, pixels, to_float
 
 
 def degrade(kind: str, original: Tensor, scale: int, random: np.random.Generator) -> Tensor:

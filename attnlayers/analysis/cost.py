@@ -1,0 +1,55 @@
+"""Counting parameters and multiply-adds."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.func import functional_call
+from torch.utils.flop_counter import FlopCounterMode
+
+from ..checks import check_int
+from ..models.lagan import LAGAN
+from ..ops import attention_backend
+
+
+class Cost(NamedTuple):
+    """What `count_cost` returns."""
+
+    parameters: int
+    multiply_adds: int
+
+
+def count_cost(module: nn.Module, *shapes: Sequence[int], **keywords: Any) -> Cost:
+    """The parameters of any layer or network, and the multiply-adds of one forward pass.
+
+    Products and convolutions count, those inside fused attention too; elementwise work does not, as in the
+    papers. Nothing is computed or allocated, so any size takes a moment, and the module is left as it is.
+
+    Args:
+        module: Ours, or any other that runs on the ``meta`` device.
+        shapes: The shape of each input, such as (B, C, H, W). For a `LAGAN`, that of the images that it draws.
+        keywords: Passed on to the module, such as CARN's ``scale``.
+
+    Example:
+        >>> from attnlayers import create_model
+        >>> count_cost(create_model("carn-m-x4"), (1, 3, 180, 320))
+        Cost(parameters=414787, multiply_adds=32480870400)
+    """
+    for shape in shapes or [None]:
+        if not isinstance(shape, Sequence):
+            raise ValueError(f"expected the shape of each input, such as (1, 3, 64, 64), not {shape!r}")
+        for length in shape:
+            check_int("each length of a shape", length, 1, 2**40)
+    module = getattr(module, "_orig_mod", module)
+    empty = {
+        name: torch.empty_like(x, device="meta", dtype=torch.float32 if x.is_floating_point() else None)
+        for name, x in chain(module.named_parameters(), module.named_buffers())
+    }
+    inputs: list[Any] = [torch.empty(tuple(shape), device="meta") for shape in shapes]
+    if isinstance(module, LAGAN):
+        inputs = [[torch.empty(shapes[0][0], *each, device="meta") for each in module.noise_shapes(shapes[0][2:])]]
+    with torch.no_grad(), attention_backend("sdpa"), FlopCounterMode(display=False) as counter:
+        functional_call(module, empty, tuple(inputs), keywords)
+    return Cost(sum(parameter.numel() for parameter in module.parameters()), counter.get_total_flops() // 2)

@@ -1,0 +1,92 @@
+"""The pictures of the analyses and of a training run. They need matplotlib."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import MaxNLocator
+from torch import Tensor
+
+from ..imaging.files import with_channels
+from ..storage import atomic
+from .attribution import Attribution
+
+_CROP = 192
+_CATEGORY_PANELS = 3
+
+
+def draw_curve(steps: Sequence[int], scores: Sequence[float], bicubic: float, path: Path) -> None:
+    figure = Figure(figsize=(6, 3.6), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(steps, scores, "o-", label="model")
+    axes.axhline(bicubic, color="grey", linestyle="--", label="bicubic")
+    axes.set(xlabel="step", ylabel="validation PSNR (dB)")
+    axes.legend(frameon=False)
+    save(figure, path)
+
+
+def draw_comparison(images: Mapping[str, Tensor], path: Path) -> None:
+    """The centres of some (C, H, W) images, side by side under their titles."""
+    figure, row = _panels(list(images))
+    for axes, image in zip(row, images.values(), strict=True):
+        top, left = (max(length - _CROP, 0) // 2 for length in image.shape[1:])
+        axes.imshow(_rgb(image[:, top : top + _CROP, left : left + _CROP]), interpolation="nearest")
+    save(figure, path)
+
+
+def draw_attribution(image: Tensor, output: Tensor, result: Attribution, path: Path) -> None:
+    figure, row = _panels(["input", "output", f"attribution: diffusion index {result.diffusion_index:.2f}"])
+    extent = (0, image.shape[2], image.shape[1], 0)
+    shares = result.map.abs().double()
+    strength = (shares / shares.max().clamp_min(1e-30)).sqrt().numpy()  # the root, or only the patch would show
+    top, left, height, width = result.box
+    for axes, picture in zip(row, (_rgb(image), _rgb(output), strength), strict=True):
+        axes.imshow(picture, cmap="Reds", vmin=0, vmax=1, extent=extent, interpolation="nearest")
+        axes.add_patch(Rectangle((left, top), width, height, fill=False, color="deepskyblue"))
+    save(figure, path)
+
+
+def draw_cka(matrix: Tensor, path: Path) -> None:
+    figure = Figure(figsize=(4.8, 4), layout="constrained")
+    axes, ends = figure.subplots(), (0.5, len(matrix) + 0.5)
+    figure.colorbar(
+        axes.imshow(matrix.numpy(), "magma", vmax=1, origin="lower", extent=(*ends, *ends)), label="linear CKA"
+    )
+    axes.set(xlabel="block", ylabel="block")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True))
+    save(figure, path)
+
+
+def draw_categories(image: Tensor, categories: Tensor, path: Path) -> None:
+    """The first, middle and last layers. The commonest categories get a colour each, and the rest are white."""
+    layers = sorted(set(np.linspace(0, len(categories) - 1, _CATEGORY_PANELS).round().astype(int).tolist()))
+    figure, row = _panels(["input", *(f"layer {n + 1}: {len(categories[n].unique())} categories" for n in layers)])
+    row[0].imshow(_rgb(image), interpolation="nearest")
+    palette = colormaps["tab20"].with_extremes(over="white")
+    for axes, labels in zip(row[1:], categories[layers], strict=True):
+        ranks = labels.flatten().bincount().argsort(descending=True, stable=True).argsort()
+        axes.imshow(palette(ranks[labels].numpy()), interpolation="nearest")
+    save(figure, path)
+
+
+def save(figure: Figure, path: Path) -> None:
+    with atomic(path) as partial:
+        figure.savefig(partial, format="png")
+
+
+def _panels(titles: list[str]) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(3.2 * len(titles), 3.5), layout="constrained")
+    row = list(figure.subplots(1, len(titles), squeeze=False)[0])
+    for axes, title in zip(row, titles, strict=True):
+        axes.set_title(title, fontsize=11)
+        axes.set(xticks=[], yticks=[])
+    return figure, row
+
+
+def _rgb(image: Tensor) -> np.ndarray:
+    return with_channels(image.detach().float().cpu(), 3).clamp(0, 1).permute(1, 2, 0).numpy()

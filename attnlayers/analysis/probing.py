@@ -1,0 +1,41 @@
+"""Running someone's model on one image to look inside it, and leaving it as it was."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def as_batch(model: nn.Module, image: Tensor) -> Tensor:
+    """One (C, H, W) or (1, C, H, W) image as the latter, with the model's device and dtype."""
+    if not image.is_floating_point() or image.ndim < 3 or image.shape[:-3] not in ((), (1,)):
+        raise ValueError(f"expected one (C, H, W) image of floats, not {tuple(image.shape)} of {image.dtype}")
+    return image.detach().reshape(1, *image.shape[-3:]).to(next(model.parameters(), image))
+
+
+def watch(
+    model: nn.Module, image: Tensor, parts: Iterable[nn.Module], keep: Callable[[Tensor, Any], Tensor]
+) -> list[Tensor]:
+    """``keep(first input, output)`` for each call of one of the model's ``parts``, in the order that they end."""
+    kept: list[Tensor] = []
+    with evaluating(model), ExitStack() as hooks:
+        for part in dict.fromkeys(parts):
+            hooks.enter_context(part.register_forward_hook(lambda _, inputs, out: kept.append(keep(inputs[0], out))))
+        # With gradients on, no block works in bands or overwrites a part's output.
+        frozen = {name: parameter.detach() for name, parameter in model.named_parameters()}
+        with torch.enable_grad():
+            torch.func.functional_call(model, frozen, as_batch(model, image))
+    return kept

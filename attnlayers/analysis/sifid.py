@@ -1,0 +1,98 @@
+"""How close generated images are to a real one, and how much they differ from each other."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..imaging.files import with_channels
+from ..pretrained.sources import hub_errors
+
+INCEPTION = "inception_v3.tv_in1k"
+SMALLEST_SIDE = 9  # gives the four positions of a 2x2 map
+MAX_PIXELS = 25_000_000
+
+
+class Statistics(NamedTuple):
+    """Of an image's Inception features, over its positions, in float64."""
+
+    mean: Tensor
+    covariance: Tensor
+
+
+def sifid(real: Tensor, fake: Tensor) -> float:
+    """The single-image Fréchet Inception distance between two (C, H, W) images in [0, 1]. Lower is closer.
+
+    The features are the 64 channels before Inception v3's first pooling, of the image as it is, not resized.
+    The first call downloads timm's ``inception_v3.tv_in1k``. A copy scores 0, so report `diversity` beside it.
+    """
+    return frechet_distance(statistics(real), statistics(fake))
+
+
+@torch.no_grad()
+def statistics(image: Tensor) -> Statistics:
+    if image.ndim != 3 or not image.is_floating_point():
+        raise ValueError(f"expected a (C, H, W) image of floats in [0, 1], not {tuple(image.shape)} of {image.dtype}")
+    check_size(*image.shape[1:])
+    features = _inception_stem()(2 * _colours(image, 3)[None].float().cpu() - 1)[0].flatten(1).double()
+    return Statistics(features.mean(1), features.cov())
+
+
+def check_size(height: int, width: int) -> None:
+    if min(height, width) < SMALLEST_SIDE or height * width > MAX_PIXELS:
+        raise ValueError(
+            f"SIFID takes sides from {SMALLEST_SIDE} and up to {MAX_PIXELS:,} pixels, not {width}x{height}"
+        )
+
+
+def frechet_distance(first: Statistics, second: Statistics) -> float:
+    """``|m1 - m2|^2 + tr(S1 + S2 - 2 (S1 S2)^(1/2))``."""
+    # The last trace is the nuclear norm of the product of the roots, which is real even for singular matrices.
+    cross = torch.linalg.matrix_norm(_root(first.covariance) @ _root(second.covariance), "nuc")
+    distance = (first.mean - second.mean).square().sum() + (first.covariance + second.covariance).trace() - 2 * cross
+    return max(float(distance), 0.0)
+
+
+def diversity(real: Tensor, samples: Iterable[Tensor]) -> float:
+    """The deviation of each pixel's intensity over the samples, averaged, as a share of the real image's.
+
+    Images are (C, H, W), and intensity is the mean of the colours. Copies score 0, and shuffled pixels about 1.
+
+    >>> real = torch.rand(3, 8, 8)
+    >>> diversity(real, [real, real])
+    0.0
+    """
+    count, mean, squares = 0, torch.zeros(()), torch.zeros(())
+    for count, sample in enumerate(map(_intensity, samples), 1):  # Welford's method: one sample is held at a time
+        if count > 1 and sample.shape != mean.shape:
+            raise ValueError("diversity needs samples of one size")
+        change = sample - mean
+        mean = mean + change / count
+        squares = squares + change * (sample - mean)
+    if count < 2:
+        raise ValueError("diversity needs at least two samples")
+    return float((squares / (count - 1)).sqrt().mean() / _intensity(real).std())
+
+
+def _colours(image: Tensor, channels: int) -> Tensor:
+    return with_channels(image[:-1] if len(image) in (2, 4) else image, channels)
+
+
+def _intensity(image: Tensor) -> Tensor:
+    return _colours(image.detach().cpu().double(), 3).mean(0)
+
+
+def _root(matrix: Tensor) -> Tensor:
+    values, vectors = torch.linalg.eigh(matrix)
+    return vectors * values.clamp_min(0).sqrt() @ vectors.T
+
+
+@cache
+def _inception_stem() -> nn.Module:
+    import timm
+
+    with hub_errors(f"cannot download {INCEPTION}"), torch.random.fork_rng([]):
+        inception = timm.create_model(INCEPTION, pretrained=True)
+    return nn.Sequential(*map(inception.get_submodule, ("Conv2d_1a_3x3", "Conv2d_2a_3x3", "Conv2d_2b_3x3"))).eval()

@@ -1,0 +1,64 @@
+"""The normalisations of the single-image GAN."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..ops import without_autocast
+from ..ops.neighbourhoods import join
+from .layout import Factory
+
+
+class SpectralConv(nn.Conv2d):
+    """A 3x3 convolution whose weight is divided by its largest singular value.
+
+    Each call in training takes one step of the power method. PyTorch's own parametrisation would put its private
+    names into saved models, and its copies, such as a new stage, share one cache key.
+    """
+
+    left: Tensor
+    right: Tensor
+
+    def __init__(self, dim: int, out_dim: int, factory: Factory, padding: int = 0, bias: bool = True) -> None:
+        super().__init__(dim, out_dim, 3, padding=padding, bias=bias, **factory)
+        self.register_buffer("left", torch.empty(out_dim, **factory))
+        self.register_buffer("right", torch.empty(9 * dim, **factory))
+        if not self.weight.is_meta:
+            for vector in (self.left, self.right):
+                vector.copy_(F.normalize(vector.normal_(), dim=0))
+            for _ in range(16):
+                self._iterate()
+
+    @torch.no_grad()
+    def _iterate(self) -> None:
+        matrix = self.weight.flatten(1)
+        self.left.copy_(F.normalize(matrix.mv(self.right), dim=0))
+        self.right.copy_(F.normalize(matrix.T.mv(self.left), dim=0))
+
+    def normalised_weight(self) -> Tensor:
+        with without_autocast(self.weight):
+            if self.training:
+                self._iterate()
+            # Copies, since the next call moves the vectors, perhaps before this one's backward pass.
+            return self.weight / self.left.clone().dot(self.weight.flatten(1).mv(self.right.clone()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(x, self.normalised_weight(), self.bias, padding=self.padding)
+
+
+class InstanceNorm(nn.GroupNorm):
+    """As a batch norm of each sample alone, whose channels-last backward pass is several times faster."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return join([F.batch_norm(each, None, None, self.weight, self.bias, training=True) for each in x.split(1)], 0)
+
+
+class Gain(nn.Module):
+    """A learned factor on each channel."""
+
+    def __init__(self, dim: int, start: float, factory: Factory) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.full((dim, 1, 1), float(start), **factory))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.weight.to(x.dtype)

@@ -1,0 +1,25 @@
+"""What every model that can be saved has in common."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+from ..checks import check_int
+
+
+class Model(nn.Module):
+    """``settings`` holds every constructor argument but the device and the dtype, and is what gets saved."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__()
+        check_int("in_chans", settings["in_chans"])
+        self.settings = settings
+
+    @property
+    def in_chans(self) -> int:
+        return self.settings["in_chans"]
+
+    @classmethod
+    def setting_names(cls) -> list[str]:
+        return [name for name in inspect.signature(cls).parameters if name not in ("device", "dtype")]

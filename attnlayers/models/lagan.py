@@ -1,0 +1,204 @@
+"""The single-image GAN with linear attention: a generator that grows, and its patch discriminator."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..checks import check_choice, check_flags, check_int, check_number
+from ..layers.layout import Device, Factory, channels_last, to_map
+from ..layers.linear import LinearAttention, SelfAttention
+from ..layers.norms import Gain, InstanceNorm, SpectralConv
+from .base import Model
+
+MAX_STAGES = 16
+MAX_SIDE = 65_535
+SMALLEST_SIDE = 11  # the discriminator's patch
+_TRIM = 3  # what a stage's three unpadded convolutions take from each border
+_SLOPE = 0.05
+
+Size = tuple[int, int]
+
+
+class LAGAN(Model):
+    """The generator of "Single Sample Generative Adversarial Network Based on Attention Using Linear Layers".
+
+    It learns from one picture, and turns noise into new ones like it, from coarse to fine::
+
+        x = stage_0(head(noise))
+        x = enlarge(x) + stage_i(enlarge(x) + amplitude_i noise)      for each later stage
+        image = (1 + tanh(tail(x))) / 2
+
+    A stage is three convolutions with attention among them. `sample` draws images, `grow` adds a stage, and
+    `discriminator` builds the matching critic.
+
+    Args:
+        in_chans: The image's channels, alpha included.
+        dim: The width of the features.
+        sizes: The (height, width) of each stage, which sampling scales in proportion.
+        attention: ``"linear"``, ``"self"`` or ``"none"``.
+        attention_after: The convolution that attention follows, in each stage and in the discriminator: 1 to 3.
+        num_slots: As for `LinearAttention`.
+        instance_norm: Normalise after each of the generator's convolutions but the last. Our addition.
+        gain: Where a learned factor on each of the discriminator's channels starts, or 0 for no such
+            factor. Our addition.
+
+    Example:
+        >>> LAGAN(dim=8).sample(2, size=(30, 50), seed=0).shape
+        torch.Size([2, 3, 30, 50])
+    """
+
+    amplitudes: Tensor
+
+    def __init__(
+        self,
+        *,
+        in_chans: int = 3,
+        dim: int = 64,
+        sizes: Sequence[Sequence[int]] = ((25, 25), (79, 79), (250, 250)),
+        attention: str = "linear",
+        attention_after: int = 2,
+        num_slots: int = 64,
+        instance_norm: bool = True,
+        gain: float = 1.5,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        check_int("dim", dim)
+        check_choice("attention", attention, ("linear", "self", "none"))
+        check_int("attention_after", attention_after, 1, 3)
+        check_int("num_slots", num_slots)
+        check_flags(instance_norm=instance_norm)
+        check_number("gain", gain, 0, 1000)
+        if not isinstance(sizes, Sequence) or not 1 <= len(sizes) <= MAX_STAGES:
+            raise ValueError(f"sizes must list a (height, width) for each of 1 to {MAX_STAGES} stages, not {sizes!r}")
+        super().__init__(
+            in_chans=in_chans,
+            dim=dim,
+            sizes=[list(_checked(size)) for size in sizes],
+            attention=attention,
+            attention_after=attention_after,
+            num_slots=num_slots,
+            instance_norm=instance_norm,
+            gain=gain,
+        )
+        factory = Factory(device=device, dtype=dtype)
+
+        def unit(channels: int, padding: int = 0) -> nn.Module:
+            norm = InstanceNorm(dim, dim, **factory) if instance_norm else nn.Identity()
+            conv = SpectralConv(channels, dim, factory, padding, bias=not instance_norm)
+            return nn.Sequential(conv, norm, nn.LeakyReLU(_SLOPE))
+
+        self.head = unit(in_chans, padding=1)
+        self.stages = nn.ModuleList(
+            _with_attention([unit(dim) for _ in range(3)], self.settings, factory) for _ in sizes
+        )
+        self.tail = nn.Conv2d(dim, in_chans, 3, padding=1, **factory)
+        self.register_buffer("amplitudes", torch.tensor([1.0] + [0.1] * (len(sizes) - 1), **factory))
+
+    @property
+    def size(self) -> Size:
+        """The (height, width) of the last stage, which is that of the picture it learned."""
+        height, width = self.settings["sizes"][-1]
+        return height, width
+
+    def grow(self, size: Sequence[int], amplitude: float) -> None:
+        """Add a stage, which starts as a copy of the last and adds noise of this deviation."""
+        check_int("the number of stages", len(self.stages) + 1, 1, MAX_STAGES)
+        self.settings["sizes"].append(list(_checked(size)))
+        self.stages.append(copy.deepcopy(self.stages[-1]))
+        self.amplitudes = torch.cat([self.amplitudes, self.amplitudes.new_tensor([amplitude])])
+
+    def discriminator(self) -> "PatchDiscriminator":
+        """A new discriminator with this generator's settings, on its device. It is not saved with it."""
+        return PatchDiscriminator(self.settings, Factory(device=self.amplitudes.device, dtype=self.amplitudes.dtype))
+
+    def noise_shapes(self, size: Sequence[int] | None = None) -> list[tuple[int, int, int]]:
+        """The (C, H, W) of each stage's input, for an image of this (height, width)."""
+        size, shapes = self.size if size is None else _checked(size), []
+        for index, learned in enumerate(self.settings["sizes"]):
+            # A norm needs more than one pixel.
+            height, width = (max(2, round(a * b / c)) for a, b, c in zip(learned, size, self.size, strict=True))
+            margin, channels = (2 * _TRIM, self.settings["dim"]) if index else (0, self.in_chans)
+            shapes.append((channels, height + margin, width + margin))
+        return shapes
+
+    def noise(self, size: Sequence[int] | None = None, generator: torch.Generator | None = None) -> list[Tensor]:
+        """Each stage's standard normal input for one image. It is drawn on the CPU, so every device gets the same."""
+        draws = (torch.randn(1, h, w, c, generator=generator, device="cpu") for c, h, w in self.noise_shapes(size))
+        return [to_map(each.to(self.amplitudes)) for each in draws]
+
+    def forward(self, noise: Sequence[Tensor]) -> Tensor:
+        """Images in [0, 1], from each stage's input as `noise` makes it. Inputs may be joined into batches."""
+        if isinstance(noise, Tensor) or len(noise) != len(self.stages):
+            raise ValueError(f"expected a list of {len(self.stages)} maps from noise(); to draw images, call sample()")
+        x = self.head(channels_last(noise[0], self.in_chans))
+        x = self.stages[0](F.pad(_resize(x, [side + 2 for side in x.shape[2:]]), [_TRIM - 1] * 4))
+        for stage, z, amplitude in list(zip(self.stages, noise, self.amplitudes, strict=True))[1:]:
+            size = [side - 2 * _TRIM for side in z.shape[2:]]
+            x = _resize(x, size) + stage(_resize(x, z.shape[2:]).addcmul(z, amplitude))
+        return (1 + self.tail(x).to(self.amplitudes.dtype).tanh()) / 2
+
+    @torch.no_grad()
+    def sample(self, count: int = 1, *, size: Sequence[int] | None = None, seed: int | None = None) -> Tensor:
+        """New images in [0, 1], shaped (``count``, ``in_chans``, height, width).
+
+        Args:
+            count: How many. With one seed, the first images are the same whatever the count.
+            size: Any (height, width). A larger one holds more of the scene, not a magnified one. Left out, it
+                is the size of the picture learned.
+            seed: Left out, the noise comes from PyTorch's global generator.
+        """
+        check_int("count", count)
+        if seed is not None:
+            check_int("seed", seed, 0, 2**32 - 1)
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        return torch.cat([self.draw(size, generator) for _ in range(count)])
+
+    @torch.no_grad()
+    def draw(self, size: Sequence[int] | None, generator: torch.Generator | None) -> Tensor:
+        """The next image of a generator's stream, as a batch of one."""
+        height, width = self.size if size is None else _checked(size)
+        model = copy.deepcopy(self).eval() if self.training else self  # or the spectral norms would move
+        return model(self.noise(size, generator))[..., :height, :width].contiguous()
+
+
+class PatchDiscriminator(nn.Sequential):
+    """Five unpadded convolutions: (B, C, H, W) images in [0, 1] to a score for each 11x11 patch."""
+
+    def __init__(self, settings: Mapping[str, Any], factory: Factory) -> None:
+        dim, gain = settings["dim"], settings["gain"]
+
+        def unit(channels: int, out_dim: int, activation: Callable[[float], nn.Module]) -> nn.Module:
+            scale = Gain(out_dim, gain, factory) if gain else nn.Identity()
+            return nn.Sequential(SpectralConv(channels, out_dim, factory), scale, activation(_SLOPE))
+
+        units = [unit(channels, dim, nn.LeakyReLU) for channels in (settings["in_chans"], dim, dim, dim)]
+        super().__init__(*_with_attention([*units, unit(dim, 1, nn.Identity)], settings, factory))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward((2 * input - 1).contiguous(memory_format=torch.channels_last))
+
+
+def _with_attention(units: list[nn.Module], settings: Mapping[str, Any], factory: Factory) -> nn.Sequential:
+    dim, after = settings["dim"], settings["attention_after"]
+    if settings["attention"] == "linear":
+        units.insert(after, LinearAttention(dim, num_slots=settings["num_slots"], **factory))
+    elif settings["attention"] == "self":
+        units.insert(after, SelfAttention(dim, **factory))
+    return nn.Sequential(*units)
+
+
+def _resize(x: Tensor, size: Sequence[int]) -> Tensor:
+    return F.interpolate(x, tuple(size), mode="bilinear", align_corners=True)
+
+
+def _checked(size: Sequence[int]) -> Size:
+    if not isinstance(size, Sequence) or len(size) != 2:
+        raise ValueError(f"a size must be (height, width), not {size!r}")
+    for side in size:
+        check_int("each side of a size", side, 1, MAX_SIDE)
+    return size[0], size[1]

@@ -1,0 +1,1 @@
+"""Export to ONNX. It needs the ``export`` extra."""

@@ -1,0 +1,1 @@
+"""Training the single-image GAN, a stage at a time."""

@@ -1,0 +1,47 @@
+"""The one training image, at the size of each stage."""
+
+import math
+from pathlib import Path
+
+from torch import Tensor
+
+from ...imaging.bicubic import resize
+from ...imaging.channels import fill_invisible
+from ...imaging.files import open_header, open_image, pixels, to_float
+from ..schemas import Pyramid
+
+MAX_ASPECT = 50
+MAX_PIXELS = 200_000_000
+
+
+def read_pyramid(path: Path, settings: Pyramid) -> list[Tensor]:
+    """(1, C, H, W) images in [0, 1], smallest first. Grey stays grey, and alpha is one more channel to learn."""
+    if path.is_dir():
+        raise ValueError(f"{path}: is a folder; the single-image GAN learns from one image file")
+    header = open_header(path)
+    shorter, longer = sorted((header.width, header.height))
+    shape = f"{path}: {header.width}x{header.height}"
+    if shorter < settings.min_side:
+        raise ValueError(f"{shape} is too small; each side needs at least {settings.min_side} pixels")
+    if longer > MAX_ASPECT * shorter or shorter * longer > MAX_PIXELS:
+        raise ValueError(f"{shape} is over the limit of {MAX_PIXELS:,} pixels, or of {MAX_ASPECT} to 1")
+    image = to_float(pixels(open_image(path)))[None]
+    if image.shape[1] in (2, 4):  # the colour of invisible pixels is no part of the picture
+        image[:, :-1] = fill_invisible(image[:, :-1], (image[:, -1:] > 0).float())
+    return [resize(image, size).clamp(0, 1) for size in stage_sizes(image.shape[2], image.shape[3], settings)]
+
+
+def stage_sizes(height: int, width: int, settings: Pyramid) -> list[tuple[int, int]]:
+    """ConSinGAN's spacing, which puts more of the stages at low resolutions.
+
+    >>> stage_sizes(250, 250, Pyramid(stages=4, max_side=100))
+    [(25, 25), (35, 35), (63, 63), (100, 100)]
+    """
+    shorter, aspect = min(height, width), max(height, width) / min(height, width)
+    # A long strip would be left with no finer stage than its first, so for it max_side bounds the area instead.
+    strip = min(settings.max_side / math.sqrt(aspect), 2 * settings.min_side)
+    last = min(shorter, max(settings.max_side / aspect, strip, settings.min_side))
+    n = settings.stages - 1
+    powers = [(n - 1) * math.log(n - i) / math.log(n) + 1 if n > 1 else 1 for i in range(n)]
+    sides = [last * (settings.min_side / last) ** (power / n) for power in powers] + [last]
+    return [(round(height * side / shorter), round(width * side / shorter)) for side in sides]

@@ -1,0 +1,100 @@
+"""The single-image GAN's training run."""
+
+import copy
+from collections.abc import Mapping
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...analysis.metrics import psnr
+from ...imaging.bicubic import resize
+from ...imaging.sheets import SHEET, contact_sheet
+from ...imaging.writing import write_tensor
+from ...models.variants import create_model
+from ...pretrained.saved import config_of, empty_model, fill, save_pretrained
+from ...storage import sha256
+from ..checkpoint import CHECKPOINT, Record, Score
+from ..run import Run
+from ..schemas import GanRecipe
+from ..state import under
+from .learner import GanLearner
+from .pyramid import read_pyramid
+
+REAL = "real.png"
+_ON_A_SHEET = 15  # samples, beside the real image
+
+
+class GanRun(Run[GanRecipe]):
+    def train(self, image: Path) -> None:
+        """Each finished stage becomes a saved model in ``out/stage-N``, and the latest also in ``out/model``."""
+        if self.accelerator.num_processes > 1:
+            raise ValueError("the single-image GAN trains in one process; start it without a launcher")
+        self.pyramid = [each.to(self.accelerator.device) for each in read_pyramid(image, self.recipe.pyramid)]
+        if image.resolve() in {path.resolve() for path in (self.out / REAL, *self.out.glob("stage-*/*.png"))}:
+            raise ValueError(f"{image}: would be replaced by the run's own pictures; choose another --out")
+        self._open(sha256(image))
+        with self.owning(*self.out.glob("stage-*")):
+            sizes = ", ".join(f"{each.shape[3]}x{each.shape[2]}" for each in self.pyramid)
+            self.reporter.say(f"{self.record.steps} steps on {self.accelerator.device}, in stages of {sizes}")
+            self.reporter.start(self.record, self.out)
+            self.checkpoint()
+            self._complete()
+        self.reporter.say(f"To draw samples: attnlayers sample {self.out / 'model'}")
+
+    def state(self) -> Mapping[str, Tensor]:
+        return self.learner.state()
+
+    def _open(self, fingerprint: str) -> None:
+        stored, first = self.stored(), self.pyramid[0]
+        torch.manual_seed(self.recipe.seed)
+        if stored is None or stored[0].step == 0:
+            generator = create_model("lagan", in_chans=first.shape[1], sizes=[first.shape[2:]], **self.recipe.settings)
+            self.record = Record(self.recipe, config_of(generator), "", sum(self.recipe.stage_steps()))
+            state: dict[str, Tensor] = {}
+        else:
+            (self.record, state), path = stored, self.out / CHECKPOINT
+            generator = fill(empty_model(path, self.record.config), path, under(state, "model"))
+        self.bind(fingerprint)
+        discriminator = generator.discriminator().to(first.device)
+        self.learner = GanLearner(generator.to(first.device), discriminator, self.pyramid, self.recipe)
+        if state:
+            self.learner.load(state)
+
+    def _complete(self) -> None:
+        lengths, settings = self.recipe.stage_steps(), self.recipe.optimizer
+        for stage, (length, end) in enumerate(zip(lengths, accumulate(lengths), strict=True), 1):
+            if stage < len(self.learner.generator.stages):
+                continue
+            if stage > len(self.learner.generator.stages):
+                self._grow(self.pyramid[stage - 1])
+            for step in self.steps(range(self.record.step - (end - length), length)):
+                lr = settings.lr * (0.1 if step >= settings.drop_at * length else 1)
+                self.advance(self.learner.step(step, lr), lr)
+            self._finish(stage)
+
+    def _grow(self, real: Tensor) -> None:
+        """The new stage's noise is in proportion to the detail that the reconstruction still lacks."""
+        size = (real.shape[2], real.shape[3])
+        error = 2 * F.mse_loss(resize(self.learner.reconstruction(), size), real).sqrt().item()
+        generator = copy.deepcopy(self.learner.average)
+        generator.grow(size, self.recipe.loss.noise * error)
+        self.record.config = config_of(generator)
+        self.learner = GanLearner(generator, self.learner.discriminator, self.pyramid, self.recipe)
+
+    def _finish(self, stage: int) -> None:
+        """Write the stage's results. They follow the checkpoint, so a resume can redo them."""
+        learner, folder = self.learner, self.out / f"stage-{stage}"
+        if len(self.record.scores) < stage:
+            made, real = (x[0, : 3 if x.shape[1] > 2 else 1] for x in (learner.reconstruction(), learner.real))
+            self.record.scores.append(Score.of(self.record.step, psnr(made, real)))
+            self.checkpoint()
+        for each in (folder, self.out / "model"):
+            save_pretrained(learner.average, each)
+        write_tensor(learner.real[0], folder / REAL)
+        write_tensor(learner.real[0], self.out / REAL)
+        samples = learner.average.sample(_ON_A_SHEET, seed=self.recipe.seed)
+        write_tensor(contact_sheet([*learner.real, *samples]), folder / f"{SHEET}.png")
+        self.reporter.score(self.record.scores[-1], "reconstruction", f"in reconstruction; see {folder / SHEET}.png")

@@ -1,0 +1,163 @@
+"""The recipes' keys: everything that decides a training run."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+Count = Annotated[int, Meta(ge=1)]
+Positive = Annotated[float, Meta(gt=0, le=1e9)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+BelowOne = Annotated[float, Meta(ge=0, lt=1)]
+Weight = Annotated[float, Meta(ge=0, le=1e9)]
+Seed = Annotated[int, Meta(ge=0, lt=2**32)]
+Loss = Literal["l1", "l2"]
+MACHINE_KEYS = ("compile", "checkpointing", "accumulate", "workers")  # they change only rounding, so a resume may
+
+
+class Table(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Data(Table, frozen=True):
+    patch: Count = 48
+    batch: Count = 16
+    draws: Count = 1
+    prefer: Literal["detail", "edges"] = "detail"
+    permute_colours: bool = False
+    degradation: Literal["bicubic", "real"] = "bicubic"
+    scales: tuple[Count, ...] = ()
+    skip_small: bool = False
+
+
+class Optimizer(Table, frozen=True):
+    kind: Literal["adam", "muon"] = "adam"
+    lr: Positive = 2e-4
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    weight_decay: Fraction = 0.0
+    clip: Positive | None = None
+
+
+class Schedule(Table, frozen=True):
+    """Each value is a fraction of the run, so that a schedule fits any number of steps."""
+
+    warmup: Fraction = 0.0
+    milestones: tuple[Fraction, ...] = ()
+    decay: Fraction = 0.0
+
+    def factor(self, step: int, steps: int) -> float:
+        """The multiple of the learning rate for the step of this index."""
+        rise = min(1, (step + 1) / max(self.warmup * steps, 1))
+        fall = min(1, (steps - step) / max(self.decay * steps, 1))
+        return min(rise, fall) * 0.5 ** sum(step >= round(at * steps) for at in self.milestones)
+
+
+class Finish(Table, frozen=True):
+    """What changes for the last part of the run."""
+
+    fraction: Fraction = 0.0
+    patch: Count | None = None
+    batch: Count | None = None
+    loss: Loss | None = None
+
+
+class Phase(Table, frozen=True):
+    data: Data
+    loss: Loss
+
+
+class Recipe(Table, frozen=True):
+    """Of a super-resolution network."""
+
+    model: str | None = None
+    settings: dict[str, Any] = {}
+    init: str | None = None
+    steps: Count | None = None
+    minutes: Positive | None = None
+    seed: Seed = 0
+    loss: Loss = "l1"
+    ema: BelowOne = 0.999
+    precision: Literal["float32", "bf16"] = "float32"
+    compile: bool = False
+    checkpointing: bool = False
+    accumulate: Count = 1
+    workers: Annotated[int, Meta(ge=0, le=256)] | None = None
+    validate_every: Count = 1000
+    data: Data = Data()
+    optimizer: Optimizer = Optimizer()
+    schedule: Schedule = Schedule()
+    finish: Finish = Finish()
+
+    def __post_init__(self) -> None:
+        if (self.steps is None) == (self.minutes is None):
+            raise ValueError("give either steps or minutes")
+        if not self.model and not self.init:
+            raise ValueError("give a model, or init to start from")
+
+    def phases(self) -> list[tuple[float, Phase]]:
+        """Each phase that takes place, in order, with its fraction of the steps."""
+        end = self.finish
+        data = msgspec.structs.replace(
+            self.data, patch=end.patch or self.data.patch, batch=end.batch or self.data.batch
+        )
+        both = [
+            (1 - end.fraction, Phase(data=self.data, loss=self.loss)),
+            (end.fraction, Phase(data=data, loss=end.loss or self.loss)),
+        ]
+        return [(fraction, phase) for fraction, phase in both if fraction > 0]
+
+    def phase(self, step: int, steps: int) -> Phase:
+        return self.phases()[-1 if step >= steps - math.floor(self.finish.fraction * steps) else 0][1]
+
+
+class Pyramid(Table, frozen=True):
+    stages: Annotated[int, Meta(ge=1, le=16)] = 3
+    min_side: Annotated[int, Meta(ge=11, le=1024)] = 25
+    max_side: Annotated[int, Meta(ge=11, le=2048)] = 250
+
+    def __post_init__(self) -> None:
+        if self.max_side < self.min_side:
+            raise ValueError(f"max_side={self.max_side} is below min_side={self.min_side}")
+
+
+class GanLoss(Table, frozen=True):
+    kind: Literal["wgan-gp", "hinge"] = "wgan-gp"
+    penalty: Weight = 0.1
+    reconstruction: Weight = 10.0
+    noise: Weight = 0.1
+
+
+class GanOptimizer(Table, frozen=True):
+    lr: Positive = 5e-4
+    betas: tuple[BelowOne, BelowOne] = (0.5, 0.999)
+    discriminator_steps: Count = 1
+    trained_stages: Count = 3
+    stage_factor: Fraction = 0.1
+    drop_at: Fraction = 0.8
+
+
+class GanRecipe(Table, frozen=True):
+    """Of the single-image GAN. ``steps`` counts those of one stage."""
+
+    model: Literal["lagan"] = "lagan"
+    settings: dict[str, Any] = {}
+    steps: Count = 2000
+    first_stage: Annotated[float, Meta(gt=0, le=100)] = 1.0
+    seed: Seed = 0
+    ema: BelowOne = 0.0
+    pyramid: Pyramid = Pyramid()
+    loss: GanLoss = GanLoss()
+    optimizer: GanOptimizer = GanOptimizer()
+
+    def __post_init__(self) -> None:
+        for key in self.settings.keys() & {"sizes", "in_chans"}:
+            raise ValueError(f"settings.{key} comes from the image and the table 'pyramid'")
+
+    def stage_steps(self) -> list[int]:
+        return [math.ceil(self.steps * self.first_stage), *[self.steps] * (self.pyramid.stages - 1)]
+
+
+def schema_of(table: Mapping[str, Any]) -> type[Recipe] | type[GanRecipe]:
+    return GanRecipe if table.get("model") == "lagan" else Recipe

@@ -1,0 +1,167 @@
+"""The super-resolution training run."""
+
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from statistics import mean, median
+
+import torch
+from accelerate.utils import broadcast_object_list
+from torch import Tensor
+
+from ...analysis.figures import draw_comparison, draw_curve
+from ...analysis.metrics import psnr
+from ...imaging.bicubic import enlarge
+from ...pretrained.loading import from_pretrained
+from ...pretrained.saved import config_of, empty_model, fill, save_pretrained
+from ..checkpoint import CHECKPOINT, PERFECT_PSNR, Record, Score
+from ..run import Run
+from ..schemas import Recipe
+from ..state import under
+from .batches import Batches
+from .data import Patches
+from .images import Images
+from .learner import Learner
+from .start import starting_model
+from .store import Store
+
+CACHE = ".decoded-images"
+
+
+class SuperResolutionRun(Run[Recipe]):
+    def train(self, data: Path, validation: Path | None) -> None:
+        """``out/model`` holds the best weights so far."""
+        processes = self.accelerator.num_processes
+        for _, phase in self.recipe.phases():
+            if phase.data.batch % processes:
+                raise ValueError(f"a batch of {phase.data.batch} cannot be shared by {processes} processes")
+        if self.out.resolve().is_relative_to(data.resolve()):
+            raise ValueError(
+                f"{self.out}: the run's folder must be outside the images' folder, or its pictures would be read"
+            )
+        self._open()
+        model = self.learner.model
+        scales = list(self.recipe.data.scales or [model.scale])
+        if not set(scales) <= set(model.settings.get("scales", [model.scale])):
+            raise ValueError(f"data.scales={scales} has a scale that the model lacks")
+        images = Images(data, validation, scales, Store(self.out / CACHE))
+        with self.owning(self.out / CACHE):
+            self._use(images)
+            self._complete()
+
+    def state(self) -> Mapping[str, Tensor]:
+        return self.learner.state()
+
+    def _open(self) -> None:
+        if stored := self.stored():
+            (self.record, state), path = stored, self.out / CHECKPOINT
+            model = fill(empty_model(path, self.record.config), path, under(state, "model"))
+            self.learner = Learner(model, self.recipe, self.accelerator)
+            self.learner.load(state)
+        else:
+            model = starting_model(self.recipe, self.reporter.say)
+            self.record = Record(self.recipe, config_of(model), images="", steps=self.recipe.steps or 0)
+            self.learner = Learner(model, self.recipe, self.accelerator)
+
+    def _use(self, images: Images) -> None:
+        apart = (
+            "which also validate"
+            if images.held_out is images.training
+            else f"and {len(images.held_out)} to validate on"
+        )
+        self.reporter.say(f"Checking {len(images.training)} images to train on, {apart}")
+        with self.accelerator.main_process_first():
+            skipped = images.check(
+                max(phase.data.patch for _, phase in self.recipe.phases()), self.recipe.data.skip_small
+            )
+            if images.problems:
+                *others, last = dict.fromkeys(images.problems)
+                for problem in others:
+                    self.reporter.say(problem)
+                raise ValueError(last + f" (and the {len(others)} above)" * bool(others))
+        if skipped:
+            self.reporter.say(f"Skipping {skipped} images that are too small")
+        self.bind(images.fingerprint())
+        self.patches = Patches(images, self.learner.model.in_chans, self.recipe.seed)
+        self.pairs = self.patches.validation_pairs(self.recipe.data, self.learner.model.scale)
+
+    def _complete(self) -> None:
+        record, recipe = self.record, self.recipe
+        if recipe.minutes is not None and not record.steps:
+            record.steps = self._steps_within(recipe.minutes * 60)
+        self.reporter.say(f"{record.steps} steps in {recipe.precision} on {self.accelerator.device}")
+        self.reporter.start(record, self.out)
+        if record.step == 0:
+            record.scores.clear()
+            self._validate()
+        self._publish()
+        share = (self.accelerator.process_index, self.accelerator.num_processes)
+        batches = Batches(self.patches, recipe, record.steps, *share)
+        for inputs, targets in self.steps(batches.load(record.step, self.accelerator)):
+            rate = recipe.schedule.factor(record.step, record.steps)
+            loss = self.learner.step(inputs, targets, recipe.phase(record.step, record.steps).loss, record.step, rate)
+            self.advance(loss, rate * recipe.optimizer.lr)
+            if record.step % recipe.validate_every == 0 or record.step == record.steps:
+                self._validate()
+                self._publish()
+        self.accelerator.wait_for_everyone()
+        if self.main:
+            self._conclude()
+
+    def _steps_within(self, seconds: float) -> int:
+        """Time a few steps of each phase, undo them, and count how many fit."""
+        start = {key: value.clone() for key, value in self.learner.state().items()}
+        per_step = 0.0
+        for fraction, phase in self.recipe.phases():
+            batch = self.patches.batch(phase.data, 0, range(phase.data.batch // self.accelerator.num_processes))
+            step = partial(self.learner.step, *batch, phase.loss, 0, 0.0)
+            step()  # compiles
+            per_step += fraction * median(_seconds(step) for _ in range(5))
+        self.learner.load(start)
+        per_step += _seconds(self._score, self.learner.average) / self.recipe.validate_every
+        return broadcast_object_list([max(1, int(seconds / per_step))])[0]
+
+    @torch.no_grad()
+    def _score(self, upscaler: Callable[[Tensor], Tensor]) -> float:
+        device, scale = self.accelerator.device, self.learner.model.scale
+        scores = (psnr(upscaler(image[None].to(device))[0], truth, scale) for image, truth in self.pairs)
+        return mean(min(score, PERFECT_PSNR) for score in scores)
+
+    def _validate(self) -> None:
+        if self.main:
+            self.record.scores.append(Score.of(self.record.step, self._score(self.learner.average)))
+            self.checkpoint()
+            self.reporter.score(self.record.scores[-1], "validation", "on the validation images")
+
+    def _publish(self) -> None:
+        """Save the average if it is the best so far. It follows the checkpoint, so a resume can redo it."""
+        if self.main and self.record.best().step == self.record.step:
+            save_pretrained(self.learner.average, self.out / "model")
+
+    @torch.no_grad()
+    def _conclude(self) -> None:
+        best, (image, truth) = from_pretrained(self.out / "model"), self.pairs[0]
+        bicubic = partial(enlarge, scale=best.scale)
+        baseline = self._score(bicubic)
+        scores = self.record.scores
+        draw_curve([each.step for each in scores], [each.psnr for each in scores], baseline, self.out / "curve.png")
+        panels = {"bicubic": bicubic(image), "trained": best(image[None])[0], "original": truth}
+        draw_comparison(panels, self.out / "before-after.png")
+        shutil.rmtree(self.out / CACHE, ignore_errors=True)
+        self._give_verdict(baseline)
+
+    def _give_verdict(self, bicubic: float) -> None:
+        best, start, model, say = self.record.best(), self.record.scores[0], self.out / "model", self.reporter.say
+        say(f"Validation PSNR: bicubic {bicubic:.3f} dB, start {start.psnr:.3f} dB, best {best.psnr:.3f} dB")
+        if best.step == 0:
+            say(f"Nothing improved on the start, so {model} holds the starting weights")
+        else:
+            say(f"{model} holds the weights of step {best.step}" + ", still worse than bicubic" * (best.psnr < bicubic))
+
+
+def _seconds(function: Callable[..., object], *arguments: object) -> float:
+    began = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - began

@@ -1,0 +1,55 @@
+"""The network that a run starts from."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...checks import check_choice
+from ...models.network import Network, as_network
+from ...models.upsamplers import DirectUpsampler
+from ...models.variants import create_model
+from ...pretrained.loading import from_pretrained
+from ..schemas import Recipe
+
+
+def starting_model(recipe: Recipe, say: Callable[[str], object]) -> Network:
+    """The recipe's ``model``, or else one like ``init``, with each tensor of ``init`` that fits it."""
+    source = as_network(from_pretrained(recipe.init), recipe.init) if recipe.init else None
+    torch.manual_seed(recipe.seed)
+    if source is None:
+        return create_model(str(recipe.model), **recipe.settings)
+    if recipe.model is None:
+        for key in recipe.settings:
+            check_choice("setting", key, source.settings)
+        model = type(source)(**source.settings | recipe.settings)
+    else:
+        model = create_model(recipe.model, **recipe.settings)
+    own = model.state_dict()
+    fitting = {key: x for key, x in source.state_dict().items() if key in own and own[key].shape == x.shape}
+    if type(source) is not type(model) or not fitting:
+        raise ValueError(f"init={recipe.init!r} is a {type(source).__name__} that does not fit the recipe's model")
+    if resampled := _resampled_tail(source, model):
+        say(f"Resampling the last convolution from x{source.scale} to x{model.scale}")
+    fitting |= resampled
+    model.load_state_dict(fitting, strict=False)
+    say(f"Starting from {recipe.init}; new tensors: {', '.join(key for key in own if key not in fitting) or 'none'}")
+    return model
+
+
+def _resampled_tail(source: Network, model: Network) -> dict[str, Tensor]:
+    """A light tail for another scale: each new subpixel's filter is the mean of those that it overlaps."""
+    old, new = source.tail, model.tail
+    if not isinstance(old, DirectUpsampler) or not isinstance(new, DirectUpsampler) or old.scale == new.scale:
+        return {}
+    if (old.in_channels, source.in_chans) != (new.in_channels, model.in_chans):
+        return {}
+    fine = torch.eye(old.scale).repeat_interleave(new.scale, 1)
+    overlaps = F.avg_pool1d(fine, old.scale)  # (old, new)
+    return {
+        f"tail.{name}": torch.einsum(
+            "cij...,ik,jl->ckl...", x.unflatten(0, (-1, old.scale, old.scale)), overlaps, overlaps
+        ).flatten(0, 2)
+        for name, x in old.state_dict().items()
+    }

@@ -1,0 +1,48 @@
+import onnxruntime
+import pytest
+import torch
+from torch.testing import assert_close
+
+import attnlayers as al
+from attnlayers.ops import portable
+
+from ..helpers import randomise, run, small
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("mlaan-x3", {"depth": 1, "in_chans": 1}),
+        ("hat-x2", {}),
+        ("atd-light-x2", {"category_size": 24}),
+        ("carn-m-x4", {"depth": 2}),
+    ],
+)
+def test_one_file_serves_every_size(name, settings, tmp_path):
+    model = randomise(small(name, **settings), 0.2)
+    al.save_pretrained(model, tmp_path / "model")
+    result = run("export", tmp_path / "model", "--format", "onnx", "-o", tmp_path / "net.onnx")
+    assert (result.code, result.out, result.err.count("\n")) == (0, "", 1), result.err
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "net.onnx"]
+    assert b".py" not in (tmp_path / "net.onnx").read_bytes()
+    session = onnxruntime.InferenceSession(tmp_path / "net.onnx")
+    assert session.get_inputs()[0].shape == ["batch", model.in_chans, "height", "width"]
+    for batch, height, width in [(1, 1, 1), (1, 8, 8), (2, 1, 19), (3, 21, 6)]:
+        image = torch.rand(batch, model.in_chans, height, width)
+        actual = torch.from_numpy(session.run(["enlarged"], {"image": image.numpy()})[0])
+        assert_close(actual, model(image), rtol=1e-4, atol=1e-4)
+
+
+def test_a_graph_that_is_right_at_one_size_alone_is_not_written(tmp_path, monkeypatch):
+    def frozen(x):
+        return x.roll(1, 1) if x.shape[1] > 30 else x
+
+    monkeypatch.setattr(portable, "shift_channels", frozen)
+    (tmp_path / "net.onnx").write_text("earlier")
+    with pytest.raises(ValueError, match="nothing was written: at 35x13 it differs"):
+        al.export_onnx(randomise(small("mlaan-x2", depth=1, kernel="none")), tmp_path / "net.onnx")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_the_output_must_be_named_onnx(tmp_path):
+    assert "must end in .onnx" in run("export", "mlaan-x4", "--format", "onnx", "-o", tmp_path / "net.pth").err

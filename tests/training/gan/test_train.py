@@ -1,0 +1,175 @@
+"""The train command on one image."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from skimage import data as samples
+from torch.testing import assert_close
+
+import attnlayers as al
+from attnlayers.training.checkpoint import CHECKPOINT, load_checkpoint
+from attnlayers.training.gan import run as gan_run
+from attnlayers.training.gan.learner import GanLearner
+from attnlayers.training.gan.pyramid import stage_sizes
+from attnlayers.training.recipe import shipped_recipes
+from attnlayers.training.schemas import Pyramid
+
+from ...helpers import FIXTURES, noise, read, run, write
+
+STORED = FIXTURES / "gan-checkpoint-v1"
+NOISE = FIXTURES / "checkpoint-v1/images/noise.png"
+
+
+@pytest.fixture
+def image(tmp_path):
+    return write(tmp_path / "photo.png", samples.coffee()[::8, ::8])
+
+
+def train(image, out, *overrides, recipe=STORED / "recipe.toml"):
+    return run("train", recipe, "--data", image, "--out", out, *(f"--set={each}" for each in overrides))
+
+
+def interrupt(monkeypatch, owner, name, at_call):
+    function, calls = getattr(owner, name), []
+
+    def interrupted(*arguments):
+        calls.append(None)
+        if len(calls) == at_call:
+            raise KeyboardInterrupt
+        return function(*arguments)
+
+    monkeypatch.setattr(owner, name, interrupted)
+
+
+def test_it_learns_the_picture(image, tmp_path):
+    settings = ["settings.dim=16", "optimizer.lr=3e-3", "pyramid.max_side=30"]
+    scores = {}
+    for steps in (1, 80):
+        assert train(image, tmp_path / f"{steps}", f"steps={steps}", *settings).code == 0
+        real = torch.from_numpy(read(tmp_path / f"{steps}/real.png")).permute(2, 0, 1) / 255
+        drawn = al.from_pretrained(tmp_path / f"{steps}/model").sample(8, seed=0)
+        colour_error = (drawn.mean((0, 2, 3)) - real.mean((1, 2))).abs().max()
+        scores[steps] = load_checkpoint(tmp_path / f"{steps}" / CHECKPOINT)[0].scores[-1].psnr, colour_error
+    assert scores[80][0] > scores[1][0] + 3  # half the square error
+    assert scores[80][1] < scores[1][1] / 2
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_recipes() if name.startswith("lagan/")])
+def test_every_shipped_recipe_leaves_a_model_and_a_sheet_for_each_stage(name, image, tmp_path):
+    assert train(image, tmp_path / "run", "steps=1", "settings.dim=8", recipe=name).code == 0
+    stages = sorted((tmp_path / "run").glob("stage-*"))
+    assert [len(al.from_pretrained(stage).stages) for stage in stages] == [1, 2, 3, 4][: max(len(stages), 3)]
+    assert all(read(stage / "contact-sheet.png").std() > 5 for stage in stages)
+    assert al.from_pretrained(tmp_path / "run/model").size == (50, 75)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "settings.attention=self",
+        "settings.attention=none",
+        "settings.instance_norm=false",
+        "settings.gain=0",
+        "loss.kind=hinge",
+        "loss.penalty=5",
+        "optimizer.discriminator_steps=2",
+        "optimizer.stage_factor=0.5",
+        "optimizer.trained_stages=1",
+    ],
+)
+def test_each_setting_trains_and_matters(setting, image, tmp_path):
+    assert train(image, tmp_path / "plain").code == train(image, tmp_path / "other", setting).code == 0
+    plain, other = (al.from_pretrained(tmp_path / name / "model").sample(seed=0) for name in ("plain", "other"))
+    assert not plain.equal(other)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "at_call"),
+    [(GanLearner, "step", n) for n in (1, 3, 4, 5)] + [(gan_run, "save_pretrained", n) for n in (1, 4)],
+)
+def test_it_resumes_bit_for_bit_from_any_moment(image, tmp_path, monkeypatch, owner, name, at_call):
+    train(image, tmp_path / "whole")
+    monkeypatch.setattr("attnlayers.training.run.CHECKPOINT_SECONDS", 0)
+    interrupt(monkeypatch, owner, name, at_call)
+    assert train(image, tmp_path / "broken").code == 130
+    assert "Resuming" in train(image, tmp_path / "broken").err
+    for file in (CHECKPOINT, *(f"{folder}/model.safetensors" for folder in ("model", "stage-1", "stage-2"))):
+        assert_close(load_file(tmp_path / "broken" / file), load_file(tmp_path / "whole" / file), rtol=0, atol=0)
+
+
+def test_a_version_1_checkpoint_opens_whole_and_resumes(tmp_path, monkeypatch):
+    shutil.copytree(STORED, tmp_path / "run")
+    step, states = GanLearner.step, []
+
+    def watched(self, *arguments):
+        states.append({key: value.clone() for key, value in self.state().items()})
+        return step(self, *arguments)
+
+    monkeypatch.setattr(GanLearner, "step", watched)
+    result = train(NOISE, tmp_path / "run")
+    assert (result.code, "Resuming at step 4 of 6" in result.err, len(states)) == (0, True, 2)
+    assert_close(states[0], load_file(STORED / CHECKPOINT), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((30, 30, 1), np.uint16), ((12, 12, 2), np.uint8), ((20, 30, 4), np.uint8), ((15, 600, 3), np.uint8)],
+)
+def test_grey_transparent_and_very_wide_images(tmp_path, shape, dtype):
+    assert train(write(tmp_path / "in.png", noise(*shape, dtype)), tmp_path / "run", "steps=1").code == 0
+    assert run("sample", tmp_path / "run/model", "-n", 1, "-o", tmp_path / "out").code == 0
+    drawn = read(tmp_path / "out/seed0-000.png")
+    assert (drawn.shape[2], drawn.shape[1] / drawn.shape[0]) == (shape[2], pytest.approx(shape[1] / shape[0], rel=0.05))
+
+
+@pytest.mark.parametrize(
+    ("size", "stages", "expected"),
+    [
+        ((1000, 1000), 3, [(25, 25), (79, 79), (250, 250)]),
+        ((60, 90), 2, [(25, 38), (60, 90)]),
+        ((60, 90), 1, [(60, 90)]),
+        ((200, 4000), 2, [(25, 500), (50, 1000)]),
+    ],
+)
+def test_stage_sizes(size, stages, expected):
+    assert stage_sizes(*size, Pyramid(stages=stages)) == expected
+
+
+@pytest.mark.parametrize(
+    ("shape", "overrides", "message"),
+    [
+        ((24, 300), [], "300x24 is too small; each side needs at least 25 pixels"),
+        ((25, 1300), [], "50 to 1"),
+        (None, [], "learns from one image file"),
+        ((40, 40), ["pyramid.stage=2"], "did you mean 'pyramid.stages'"),
+        ((40, 40), ["pyramid.max_side=20"], "below min_side=25"),
+        ((40, 40), ["settings.in_chans=1"], "comes from the image"),
+        ((40, 40), ["settings.atention=self"], "did you mean 'attention'"),
+    ],
+)
+def test_mistakes_get_one_line_and_leave_nothing(tmp_path, shape, overrides, message):
+    image = write(tmp_path / "in.png", noise(*shape)) if shape else tmp_path
+    result = train(image, tmp_path / "run", *overrides, recipe="lagan/quick")
+    assert (result.code, result.err.count("\n"), (tmp_path / "run").exists()) == (1, 1, False)
+    assert message in result.err
+
+
+def test_a_used_folder_and_the_image_itself_are_protected(image, tmp_path):
+    train(image, tmp_path / "run")
+    assert "steps was 3 and is now 4" in train(image, tmp_path / "run", "steps=4").err
+    assert "other images" in train(NOISE, tmp_path / "run").err
+    assert "model was 'lagan' and is now 'mlaan-x4'" in train(NOISE.parent, tmp_path / "run", recipe="mlaan/x4").err
+    mine = write(tmp_path / "mine/real.png", noise(40, 40))
+    assert "would be replaced" in train(mine, mine.parent).err
+    assert (read(mine) == noise(40, 40)).all()
+
+
+def test_divergence_never_reaches_a_checkpoint(image, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        GanLearner, "_discriminator_loss", lambda self, fake: self.discriminator(fake).sum() * torch.nan
+    )
+    assert "diverged" in train(image, tmp_path / "run").err
+    assert all(value.isfinite().all() for value in load_file(tmp_path / "run" / CHECKPOINT).values())
