@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-gpu lint bench
+.PHONY: demo test test-gpu lint docs dist bench
 
 demo: $(READY)
 	photo=$$($(BIN)/python -c "import skimage.data as d; print(d.data_dir)")/astronaut.png && \
@@ -22,6 +22,15 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
+dist: $(READY)
+	rm -rf dist
+	$(BIN)/python -m build --quiet
+	$(BIN)/twine check --strict dist/*
+	test "$$(wc -c < "$$(ls dist/*.whl)")" -lt 10000000
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed --device $(DEVICE)

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 RESULTS = Path(__file__).parents[1] / "docs" / "results"
+PICTURES = RESULTS.with_name("pictures")
 
 
 def hardware(device: str) -> str:

@@ -6,12 +6,12 @@ import pytest
 from attnlayers.training.recipe import load_recipe
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("attnlayers/pretrained/weights/*/*.md")])
 
 
 def blocks(language):
     return [
-        pytest.param(code, id=f"{page.stem}-{number}")
+        pytest.param(code, id=f"{page.parent.name}-{page.stem}-{number}")
         for page in PAGES
         for number, code in enumerate(re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
     ]
@@ -21,6 +21,10 @@ def blocks(language):
 def test_python_examples_run(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(code, {})
+
+
+def test_no_example_escapes_by_another_name():
+    assert blocks("py") == blocks("pycon") == []
 
 
 @pytest.mark.parametrize("code", blocks("toml"))

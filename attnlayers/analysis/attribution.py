@@ -46,7 +46,7 @@ def attribute(
         sigma: The deviation of the blur where the path starts, in input pixels.
         advance: Called after each step.
 
-    Example:
+    Examples:
         >>> result = attribute(nn.Conv2d(3, 3, 3, padding=1), torch.rand(3, 20, 30))
         >>> result.map.shape, result.box
         (torch.Size([20, 30]), (8, 13, 4, 4))

@@ -16,7 +16,7 @@ def category_map(model: nn.Module, image: Tensor) -> Tensor:
         model: An `ATD`, or any module with a `TDCA` that works at the image's resolution.
         image: Its input, (C, H, W).
 
-    Example:
+    Examples:
         >>> from attnlayers import create_model
         >>> category_map(create_model("atd-light-x2", depths=[2]), torch.rand(3, 20, 30)).shape
         torch.Size([2, 20, 30])

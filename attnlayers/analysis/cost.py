@@ -32,7 +32,7 @@ def count_cost(module: nn.Module, *shapes: Sequence[int], **keywords: Any) -> Co
         shapes: The shape of each input, such as (B, C, H, W). For a `LAGAN`, that of the images that it draws.
         keywords: Passed on to the module, such as CARN's ``scale``.
 
-    Example:
+    Examples:
         >>> from attnlayers import create_model
         >>> count_cost(create_model("carn-m-x4"), (1, 3, 180, 320))
         Cost(parameters=414787, multiply_adds=32480870400)

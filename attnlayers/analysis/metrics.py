@@ -12,8 +12,9 @@ SSIM_WINDOW = 11
 def psnr(output: Tensor, truth: Tensor, border: int = 0) -> float:
     """PSNR in dB between two (C, H, W) images in [0, 1], rounded to 8 bits, on Y, less a border.
 
-    >>> round(psnr(torch.full((3, 8, 8), 0.2), torch.full((3, 8, 8), 0.4)), 2)
-    15.3
+    Examples:
+        >>> round(psnr(torch.full((3, 8, 8), 0.2), torch.full((3, 8, 8), 0.4)), 2)
+        15.3
     """
     x, y = _lumas(output, truth, border, smallest=1)
     return float(10 * torch.log10(255**2 / (x - y).square().mean()))

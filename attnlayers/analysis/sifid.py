@@ -60,9 +60,10 @@ def diversity(real: Tensor, samples: Iterable[Tensor]) -> float:
 
     Images are (C, H, W), and intensity is the mean of the colours. Copies score 0, and shuffled pixels about 1.
 
-    >>> real = torch.rand(3, 8, 8)
-    >>> diversity(real, [real, real])
-    0.0
+    Examples:
+        >>> real = torch.rand(3, 8, 8)
+        >>> diversity(real, [real, real])
+        0.0
     """
     count, mean, squares = 0, torch.zeros(()), torch.zeros(())
     for count, sample in enumerate(map(_intensity, samples), 1):  # Welford's method: one sample is held at a time

@@ -1,4 +1,4 @@
-"""Centred kernel alignment (Kornblith et al., arXiv 1905.00414): how alike two sets of activations are."""
+"""Centred kernel alignment: how alike two sets of activations are."""
 
 from collections.abc import Iterable
 from itertools import combinations_with_replacement
@@ -17,7 +17,7 @@ def cka(first: Tensor, second: Tensor) -> float:
     Both are (samples, features), or (B, C, H, W) maps whose pixels are the samples. Their widths may differ.
     Activations that never vary give NaN.
 
-    Example:
+    Examples:
         >>> x = torch.randn(1, 8, 20, 20)
         >>> round(cka(x, 3 * x.flip(1) + 1), 6)
         1.0
@@ -37,7 +37,7 @@ def block_cka(model: nn.Module, image: Tensor, blocks: Iterable[nn.Module] | Non
         blocks: Modules within it, whose outputs are maps of one size. Left out, the repeated blocks of one of
             our networks, or else the model's children.
 
-    Example:
+    Examples:
         >>> from attnlayers import create_model
         >>> block_cka(create_model("mlaan-x2", depth=3), torch.rand(3, 16, 16)).shape
         torch.Size([3, 3])

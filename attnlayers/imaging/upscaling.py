@@ -42,7 +42,7 @@ def upscale(
     Returns:
         The same kind of image, with the same dtype and channels. Floats are clamped to [0, 1].
 
-    Example:
+    Examples:
         >>> from attnlayers import create_model
         >>> upscale(create_model("mlaan-x2", depth=1), np.zeros((10, 20, 3), np.uint8)).shape
         (20, 40, 3)

@@ -47,7 +47,7 @@ class EAA(nn.Module):
 
     Paper: Lightweight Single Image Super-Resolution with Multi-Level Axial Additive Network.
 
-    Equation: in each head of width d, with ``Q = X Wq`` and ``K = X Wk``::
+    Equation: in each head of width d, with ``Q = X Wq`` and ``K = X Wk``:
 
         alpha = softmax over the tokens of (Q w / sqrt(d))
         out = Q / |Q| + T(K * sum_i alpha_i Q_i)
@@ -64,7 +64,7 @@ class EAA(nn.Module):
         dim: Channels, C.
         num_heads: Must divide ``dim``. The default is the nearest to 8 that leaves heads 4 or more wide.
 
-    Example:
+    Examples:
         >>> EAA(64)(torch.randn(1, 64, 5, 7)).shape
         torch.Size([1, 64, 5, 7])
     """

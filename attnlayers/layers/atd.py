@@ -42,7 +42,7 @@ class ATDLayer(nn.Module):
     Paper: Transcending the Limit of Local Window: Advanced Super-Resolution Transformer with Adaptive
     Token Dictionary (arXiv 2401.08209).
 
-    Equation: with ``n = LN(x)``, whose one projection to q, k and v both self-attentions share::
+    Equation: with ``n = LN(x)``, whose one projection to q, k and v both self-attentions share:
 
         x = x + WindowAttention(q, k, v) + ACMSA(q, k, v, A) + TDCA(n, D)
         x = x + ConvFFN(LN(x))
@@ -68,7 +68,7 @@ class ATDLayer(nn.Module):
         use_adr: False returns the dictionary as it came.
         use_acmsa: False leaves out AC-MSA.
 
-    Example:
+    Examples:
         >>> x, dictionary = ATDLayer(48)(torch.randn(1, 48, 20, 10), torch.randn(64, 48))
         >>> x.shape, dictionary.shape
         (torch.Size([1, 48, 20, 10]), torch.Size([1, 64, 48]))
@@ -143,7 +143,7 @@ class ATDBlock(nn.Module):
         num_heads: As for `ATDLayer`, like all that follow.
         shift: False shifts no window.
 
-    Example:
+    Examples:
         >>> ATDBlock(48, depth=2)(torch.randn(1, 48, 20, 10)).shape
         torch.Size([1, 48, 20, 10])
     """

@@ -28,7 +28,7 @@ class ResidualBlock(nn.Module):
     Args:
         dim: Channels, C.
 
-    Example:
+    Examples:
         >>> ResidualBlock(64)(torch.randn(1, 64, 5, 7)).shape
         torch.Size([1, 64, 5, 7])
     """
@@ -62,7 +62,7 @@ class EfficientResidualBlock(nn.Module):
         dim: Channels, C.
         groups: Of the 3x3 convolutions; must divide ``dim``.
 
-    Example:
+    Examples:
         >>> EfficientResidualBlock(64)(torch.randn(1, 64, 5, 7)).shape
         torch.Size([1, 64, 5, 7])
     """
@@ -110,7 +110,7 @@ class CascadingBlock(nn.Module):
         shared: One unit serves every step, as in CARN-M.
         cascade: False for the ablation that chains the units without fusions.
 
-    Example:
+    Examples:
         >>> CascadingBlock(64, unit=EfficientResidualBlock)(torch.randn(1, 64, 5, 7)).shape
         torch.Size([1, 64, 5, 7])
     """

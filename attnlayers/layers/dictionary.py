@@ -32,7 +32,7 @@ class TDCA(nn.Module):
         num_tokens: The dictionary's size, M.
         reduced_dim: The width r in which pixels and tokens are compared.
 
-    Example:
+    Examples:
         >>> y, similarity = TDCA(48)(torch.randn(1, 48, 5, 7), torch.randn(64, 48))
         >>> y.shape, similarity.shape
         (torch.Size([1, 48, 5, 7]), torch.Size([1, 35, 64]))
@@ -85,7 +85,7 @@ class ADR(nn.Module):
         dim: Channels, C.
         num_tokens: The dictionary's size, M.
 
-    Example:
+    Examples:
         >>> ADR(48)(torch.randn(64, 48), torch.rand(2, 35, 64), torch.randn(2, 48, 5, 7)).shape
         torch.Size([2, 64, 48])
     """
@@ -133,7 +133,7 @@ class ACMSA(ProjectedAttention):
         category_size: The pixels in a group.
         projected: As for `WindowAttention`.
 
-    Example:
+    Examples:
         >>> ACMSA(48)(torch.randn(1, 48, 20, 10), torch.rand(1, 200, 64)).shape
         torch.Size([1, 48, 20, 10])
     """

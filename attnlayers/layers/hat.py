@@ -47,7 +47,7 @@ class CAB(nn.Module):
             since a narrower ReLU is often dead from the start.
         use_gate: False for the ablation without the gate.
 
-    Example:
+    Examples:
         >>> CAB(64)(torch.randn(1, 64, 5, 7)).shape
         torch.Size([1, 64, 5, 7])
     """
@@ -107,7 +107,7 @@ class HAB(nn.Module):
         use_gate: As for `CAB`.
         drop_path: The chance, in training, that a sample skips the attention, and likewise the perceptron.
 
-    Example:
+    Examples:
         >>> HAB(64)(torch.randn(1, 64, 30, 21)).shape
         torch.Size([1, 64, 30, 21])
     """
@@ -178,7 +178,7 @@ class OCAB(nn.Module):
         overlap_ratio: As for `OCA`.
         mlp_ratio: The perceptron's width over ``dim``.
 
-    Example:
+    Examples:
         >>> OCAB(64)(torch.randn(1, 64, 30, 21)).shape
         torch.Size([1, 64, 30, 21])
     """
@@ -235,7 +235,7 @@ class RHAG(nn.Module):
         use_ocab: False for the ablation without the OCAB.
         drop_path: One rate, or one for each HAB.
 
-    Example:
+    Examples:
         >>> RHAG(64, depth=2)(torch.randn(1, 64, 30, 21)).shape
         torch.Size([1, 64, 30, 21])
     """

@@ -14,7 +14,7 @@ class LinearAttention(nn.Module):
 
     Paper: Single Sample Generative Adversarial Network Based on Attention Using Linear Layers.
 
-    Equation: for N pixels F, and memories L1 and L2 of S slots::
+    Equation: for N pixels F, and memories L1 and L2 of S slots:
 
         a = softmax over the pixels of (F L1^T)
         A = a / (sum over the slots of a)
@@ -33,7 +33,7 @@ class LinearAttention(nn.Module):
         num_slots: The size of the memories, S.
         num_heads: Must divide ``dim``.
 
-    Example:
+    Examples:
         >>> LinearAttention(64)(torch.randn(1, 64, 30, 21)).shape
         torch.Size([1, 64, 30, 21])
     """
@@ -87,7 +87,7 @@ class SelfAttention(nn.Module):
         num_heads: Must divide ``dim``.
         simplified: Use F itself for Q, K and V, so that there are no parameters.
 
-    Example:
+    Examples:
         >>> SelfAttention(64)(torch.randn(1, 64, 30, 21)).shape
         torch.Size([1, 64, 30, 21])
     """

@@ -68,7 +68,7 @@ class MLAW(nn.Module):
         kernel: ``"softmax"`` or ``"additive"``.
         head_split: Head counts for (rows, columns, windows). The default is a quarter, a quarter and half.
 
-    Example:
+    Examples:
         >>> MLAW(64, kernel="additive")(torch.randn(1, 64, 30, 21)).shape
         torch.Size([1, 64, 30, 21])
     """
@@ -123,7 +123,7 @@ class MLAAB(nn.Module):
         head_split: As for `MLAW`.
         mlp_ratio: As for `FEM`.
 
-    Example:
+    Examples:
         >>> MLAAB(64)(torch.randn(1, 64, 30, 21)).shape
         torch.Size([1, 64, 30, 21])
     """

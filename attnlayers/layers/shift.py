@@ -28,7 +28,7 @@ class ShiftConv(nn.Module):
         dim: Input channels, C.
         out_dim: Output channels. The default is ``dim``.
 
-    Example:
+    Examples:
         >>> ShiftConv(16, 32)(torch.randn(1, 16, 5, 7)).shape
         torch.Size([1, 32, 5, 7])
     """
@@ -63,7 +63,7 @@ class FEM(nn.Module):
         dim: Channels, C.
         mlp_ratio: The hidden width over ``dim``. The paper gives none; 2 is our choice.
 
-    Example:
+    Examples:
         >>> FEM(16)(torch.randn(1, 16, 5, 7)).shape
         torch.Size([1, 16, 5, 7])
     """

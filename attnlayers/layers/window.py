@@ -64,7 +64,7 @@ class WindowAttention(ProjectedAttention):
         shift: Move the grid of windows down and right by ``M // 2``.
         projected: The input is already q, k and v, as (B, 3 C, H, W), so that layers can share them.
 
-    Example:
+    Examples:
         >>> WindowAttention(64, shift=True)(torch.randn(1, 64, 30, 21)).shape
         torch.Size([1, 64, 30, 21])
     """
@@ -118,7 +118,7 @@ class OCA(ProjectedAttention):
         window_size: The side of a window of queries, M.
         overlap_ratio: ``Mo - M`` must come out even, so that both windows have one centre.
 
-    Example:
+    Examples:
         >>> OCA(64)(torch.randn(1, 64, 30, 21)).shape
         torch.Size([1, 64, 30, 21])
     """

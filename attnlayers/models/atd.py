@@ -16,7 +16,7 @@ class ATD(Transformer):
     The defaults are those of ``atd-x4``. ``depths`` counts the layers of each block. The other settings are
     `ATDBlock`'s, or else as for `HAT`.
 
-    Example:
+    Examples:
         >>> ATD(scale=2, dim=24, depths=[2])(torch.rand(1, 3, 10, 13)).shape
         torch.Size([1, 3, 20, 26])
     """

@@ -32,7 +32,7 @@ class CARN(Network):
         local_cascade: False for the ablation that chains the residual blocks.
         global_cascade: False for the ablation that chains the cascading blocks.
 
-    Example:
+    Examples:
         >>> CARN()(torch.rand(1, 3, 10, 13), scale=3).shape
         torch.Size([1, 3, 30, 39])
     """

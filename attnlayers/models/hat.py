@@ -28,7 +28,7 @@ class HAT(Transformer):
         subtract_mean: Centre RGB images on DIV2K's mean colour.
         img_range: A factor on the centred image, undone at the end.
 
-    Example:
+    Examples:
         >>> HAT(scale=2, dim=24, depths=[2])(torch.rand(1, 3, 10, 13)).shape
         torch.Size([1, 3, 20, 26])
     """

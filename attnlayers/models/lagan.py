@@ -26,7 +26,7 @@ Size = tuple[int, int]
 class LAGAN(Model):
     """The generator of "Single Sample Generative Adversarial Network Based on Attention Using Linear Layers".
 
-    It learns from one picture, and turns noise into new ones like it, from coarse to fine::
+    It learns from one picture, and turns noise into new ones like it, from coarse to fine:
 
         x = stage_0(head(noise))
         x = enlarge(x) + stage_i(enlarge(x) + amplitude_i noise)      for each later stage
@@ -46,7 +46,7 @@ class LAGAN(Model):
         gain: Where a learned factor on each of the discriminator's channels starts, or 0 for no such
             factor. Our addition.
 
-    Example:
+    Examples:
         >>> LAGAN(dim=8).sample(2, size=(30, 50), seed=0).shape
         torch.Size([2, 3, 30, 50])
     """

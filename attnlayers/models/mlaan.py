@@ -33,7 +33,7 @@ class MLAAN(Network):
         head_split: As for `MLAW`.
         mlp_ratio: As for `FEM`.
 
-    Example:
+    Examples:
         >>> MLAAN(scale=3, depth=2)(torch.rand(1, 3, 10, 13)).shape
         torch.Size([1, 3, 30, 39])
     """

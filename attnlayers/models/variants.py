@@ -50,8 +50,9 @@ def model_class(architecture: str) -> "type[Model]":
 def create_model(name: str, /, **overrides: Any) -> Any:
     """A named variant with random weights. Keywords override its settings.
 
-    >>> create_model("mlaan-x2", depth=12).scale
-    2
+    Examples:
+        >>> create_model("mlaan-x2", depth=12).scale
+        2
     """
     check_choice("model", name, VARIANTS)
     architecture, settings = VARIANTS[name]

@@ -47,7 +47,7 @@ def attention_backend(name: str) -> Iterator[None]:
         name: ``"sdpa"`` is PyTorch's fused kernel, and the default. ``"triton"`` is our own GPU kernel, which has
             not yet run on a GPU. Where it cannot run, it raises a RuntimeError that says why.
 
-    Example:
+    Examples:
         >>> with attention_backend("sdpa"):
         ...     pass
     """

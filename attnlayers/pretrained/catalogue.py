@@ -80,8 +80,9 @@ _BICUBIC_X4 = _sets(28.42, 26.00, 25.96, 23.14, 24.89)
 def list_models(pattern: str = "*", *, pretrained: bool = False) -> list[str]:
     """The names that `create_model` takes or, with ``pretrained``, those that `from_pretrained` takes.
 
-    >>> list_models("atd-light-*")
-    ['atd-light-x2', 'atd-light-x3', 'atd-light-x4']
+    Examples:
+        >>> list_models("atd-light-*")
+        ['atd-light-x2', 'atd-light-x3', 'atd-light-x4']
     """
     return [name for name in (CATALOGUE if pretrained else VARIANTS) if fnmatchcase(name, pattern)]
 

@@ -25,7 +25,7 @@ def from_pretrained(
         revision: A Hub repository's branch, tag or commit.
         overrides: Settings that an official file's shapes cannot tell, such as ``category_size``.
 
-    Example:
+    Examples:
         >>> from_pretrained("mlaan-x4").scale
         4
     """

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from ..pretrained.tensors import read_safetensors, write_safetensors
 from ..storage import atomic
-from .schemas import MACHINE_KEYS, GanRecipe, Recipe, schema_of
+from .schemas import MACHINE_KEYS, GanRecipe, SuperresRecipe, schema_of
 
 FORMAT_VERSION = "1"
 CHECKPOINT = "checkpoint.safetensors"
 PERFECT_PSNR = 100.0  # stands in for the infinite score of a flat image
 
-AnyRecipe = TypeVar("AnyRecipe", Recipe, GanRecipe)
+AnyRecipe = TypeVar("AnyRecipe", SuperresRecipe, GanRecipe)
 
 
 class Score(msgspec.Struct):

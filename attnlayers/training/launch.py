@@ -8,11 +8,11 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 
 from .gan.run import GanRun
 from .progress import Reporter
-from .schemas import GanRecipe, Recipe
-from .superres.run import SuperResolutionRun
+from .schemas import GanRecipe, SuperresRecipe
+from .superres.run import SuperresRun
 
 
-def train(recipe: Recipe | GanRecipe, data: Path, out: Path, validation: Path | None = None) -> None:
+def train(recipe: SuperresRecipe | GanRecipe, data: Path, out: Path, validation: Path | None = None) -> None:
     """Train in the folder ``out``, or resume there. The result is ``out/model``."""
     accelerator = Accelerator(
         mixed_precision="no",  # the recipe decides precision and accumulation, not the launcher
@@ -24,8 +24,8 @@ def train(recipe: Recipe | GanRecipe, data: Path, out: Path, validation: Path | 
         ],
     )
     with Reporter(accelerator.is_main_process) as reporter:
-        if isinstance(recipe, Recipe):
-            SuperResolutionRun(recipe, out, accelerator, reporter).train(data, validation)
+        if isinstance(recipe, SuperresRecipe):
+            SuperresRun(recipe, out, accelerator, reporter).train(data, validation)
         elif validation is not None:
             raise ValueError("the single-image GAN has no validation images; leave out --val")
         else:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from ..checks import suggest
-from .schemas import GanRecipe, Recipe, Table, schema_of
+from .schemas import GanRecipe, SuperresRecipe, Table, schema_of
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -19,7 +19,7 @@ def shipped_recipes() -> dict[str, Path]:
     return {path.relative_to(root).with_suffix("").as_posix(): path for path in sorted(root.rglob("*.toml"))}
 
 
-def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe | GanRecipe:
+def load_recipe(name: str, overrides: Sequence[str] = ()) -> SuperresRecipe | GanRecipe:
     """Read a file or a shipped recipe, and apply overrides of the form ``data.batch=8``."""
     table = _read(_locate(name, Path()), ())
     for override in overrides:

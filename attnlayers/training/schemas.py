@@ -68,7 +68,7 @@ class Phase(Table, frozen=True):
     loss: Loss
 
 
-class Recipe(Table, frozen=True):
+class SuperresRecipe(Table, frozen=True):
     """Of a super-resolution network."""
 
     model: str | None = None
@@ -144,7 +144,6 @@ class GanRecipe(Table, frozen=True):
     model: Literal["lagan"] = "lagan"
     settings: dict[str, Any] = {}
     steps: Count = 2000
-    first_stage: Annotated[float, Meta(gt=0, le=100)] = 1.0
     seed: Seed = 0
     ema: BelowOne = 0.0
     pyramid: Pyramid = Pyramid()
@@ -155,9 +154,6 @@ class GanRecipe(Table, frozen=True):
         for key in self.settings.keys() & {"sizes", "in_chans"}:
             raise ValueError(f"settings.{key} comes from the image and the table 'pyramid'")
 
-    def stage_steps(self) -> list[int]:
-        return [math.ceil(self.steps * self.first_stage), *[self.steps] * (self.pyramid.stages - 1)]
 
-
-def schema_of(table: Mapping[str, Any]) -> type[Recipe] | type[GanRecipe]:
-    return GanRecipe if table.get("model") == "lagan" else Recipe
+def schema_of(table: Mapping[str, Any]) -> type[SuperresRecipe] | type[GanRecipe]:
+    return GanRecipe if table.get("model") == "lagan" else SuperresRecipe

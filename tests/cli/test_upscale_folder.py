@@ -8,7 +8,7 @@ import pytest
 
 import attnlayers as al
 
-from ..helpers import noise, read, small, write
+from ..helpers import noise, read, run, small, write
 
 
 def tree(folder):
@@ -134,3 +134,14 @@ def test_an_interruption_leaves_nothing_partial(tmp_path, stop):
         process.send_signal(stop)
         assert "Traceback" not in process.communicate()[1]
     assert (process.returncode, tree(tmp_path / "out")) == (128 + stop, [])
+
+
+def test_by_default_jpeg_files_alone_get_the_model_for_real_photos(tmp_path):
+    write(tmp_path / "in/clean.png", noise(6, 5))
+    write(tmp_path / "in/photo.jpg", noise(6, 5)).rename(tmp_path / "in/misnamed.png")
+    assert "mlaan-x4-real on" in run("upscale", tmp_path / "in", "-o", tmp_path / "auto").err
+    assert "2 skipped" in run("upscale", tmp_path / "in", "-o", tmp_path / "auto").err
+    for model, fitting in (("mlaan-x4", "clean.png"), ("mlaan-x4-real", "misnamed.png")):
+        run("upscale", tmp_path / "in", "-o", tmp_path / model, "--model", model)
+        same = [n for n in tree(tmp_path / model) if (read(tmp_path / model / n) == read(tmp_path / "auto" / n)).all()]
+        assert same == [fitting]

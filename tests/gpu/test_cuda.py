@@ -59,3 +59,12 @@ def test_training(tmp_path):
     recipe = FIXTURES / "checkpoint-v1/recipe.toml"
     result = run("train", recipe, "--data", tmp_path / "images", "--out", tmp_path / "run", "--set", "precision=bf16")
     assert (result.code, "on cuda" in result.err) == (0, True)
+
+
+@pytest.mark.parametrize("attention", ["linear", "self"])
+def test_the_gan_trains_and_draws_what_the_cpu_draws(attention, tmp_path):
+    recipe, image = FIXTURES / "gan-checkpoint-v1/recipe.toml", write(tmp_path / "a.png", noise(40, 40))
+    result = run("train", recipe, "--data", image, "--out", tmp_path / "run", f"--set=settings.attention={attention}")
+    assert (result.code, "on cuda" in result.err) == (0, True)
+    model = al.from_pretrained(tmp_path / "run/model")
+    assert_close(model.sample(seed=0), model.cuda().sample(seed=0).cpu(), rtol=0, atol=1e-3)

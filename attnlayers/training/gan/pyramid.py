@@ -3,11 +3,13 @@
 import math
 from pathlib import Path
 
+import pyvips
+import torch
 from torch import Tensor
 
 from ...imaging.bicubic import resize
 from ...imaging.channels import fill_invisible
-from ...imaging.files import open_header, open_image, pixels, to_float
+from ...imaging.files import explained, open_header, open_image, pixels, to_float
 from ..schemas import Pyramid
 
 MAX_ASPECT = 50
@@ -25,10 +27,25 @@ def read_pyramid(path: Path, settings: Pyramid) -> list[Tensor]:
         raise ValueError(f"{shape} is too small; each side needs at least {settings.min_side} pixels")
     if longer > MAX_ASPECT * shorter or shorter * longer > MAX_PIXELS:
         raise ValueError(f"{shape} is over the limit of {MAX_PIXELS:,} pixels, or of {MAX_ASPECT} to 1")
-    image = to_float(pixels(open_image(path)))[None]
-    if image.shape[1] in (2, 4):  # the colour of invisible pixels is no part of the picture
-        image[:, :-1] = fill_invisible(image[:, :-1], (image[:, -1:] > 0).float())
+    image = _without_idle_alpha(to_float(pixels(_in_srgb(path)))[None])
     return [resize(image, size).clamp(0, 1) for size in stage_sizes(image.shape[2], image.shape[3], settings)]
+
+
+def _in_srgb(path: Path) -> pyvips.Image:
+    """Samples carry no profile, so their colours must be right without one."""
+    image = open_image(path)
+    if image.bands < 3 or not image.get_typeof("icc-profile-data"):
+        return image
+    with explained(path, "convert the colours of"):
+        return image.icc_transform("srgb", embedded=True, depth=16 if image.format == "ushort" else 8).copy_memory()
+
+
+def _without_idle_alpha(image: Tensor) -> Tensor:
+    """Neither an alpha that hides nothing nor the colour of hidden pixels is part of the picture."""
+    if image.shape[1] not in (2, 4):
+        return image
+    colour, alpha = image[:, :-1], image[:, -1:]
+    return colour if alpha.min() == 1 else torch.cat([fill_invisible(colour, (alpha > 0).float()), alpha], 1)
 
 
 def stage_sizes(height: int, width: int, settings: Pyramid) -> list[tuple[int, int]]:

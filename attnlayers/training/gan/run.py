@@ -1,8 +1,8 @@
 """The single-image GAN's training run."""
 
 import copy
+import shlex
 from collections.abc import Mapping
-from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -33,8 +33,9 @@ class GanRun(Run[GanRecipe]):
         if self.accelerator.num_processes > 1:
             raise ValueError("the single-image GAN trains in one process; start it without a launcher")
         self.pyramid = [each.to(self.accelerator.device) for each in read_pyramid(image, self.recipe.pyramid)]
-        if image.resolve() in {path.resolve() for path in (self.out / REAL, *self.out.glob("stage-*/*.png"))}:
-            raise ValueError(f"{image}: would be replaced by the run's own pictures; choose another --out")
+        if not (self.out / CHECKPOINT).exists():
+            for path in (*self.out.glob(REAL), *self.out.glob("stage-*")):
+                raise ValueError(f"{path}: would be replaced by the run's own results; choose another --out")
         self._open(sha256(image))
         with self.owning(*self.out.glob("stage-*")):
             sizes = ", ".join(f"{each.shape[3]}x{each.shape[2]}" for each in self.pyramid)
@@ -42,7 +43,7 @@ class GanRun(Run[GanRecipe]):
             self.reporter.start(self.record, self.out)
             self.checkpoint()
             self._complete()
-        self.reporter.say(f"To draw samples: attnlayers sample {self.out / 'model'}")
+        self.reporter.say(f"To draw samples: attnlayers sample {shlex.quote(str(self.out / 'model'))}")
 
     def state(self) -> Mapping[str, Tensor]:
         return self.learner.state()
@@ -52,7 +53,7 @@ class GanRun(Run[GanRecipe]):
         torch.manual_seed(self.recipe.seed)
         if stored is None or stored[0].step == 0:
             generator = create_model("lagan", in_chans=first.shape[1], sizes=[first.shape[2:]], **self.recipe.settings)
-            self.record = Record(self.recipe, config_of(generator), "", sum(self.recipe.stage_steps()))
+            self.record = Record(self.recipe, config_of(generator), "", self.recipe.steps * len(self.pyramid))
             state: dict[str, Tensor] = {}
         else:
             (self.record, state), path = stored, self.out / CHECKPOINT
@@ -64,13 +65,11 @@ class GanRun(Run[GanRecipe]):
             self.learner.load(state)
 
     def _complete(self) -> None:
-        lengths, settings = self.recipe.stage_steps(), self.recipe.optimizer
-        for stage, (length, end) in enumerate(zip(lengths, accumulate(lengths), strict=True), 1):
-            if stage < len(self.learner.generator.stages):
-                continue
+        length, settings = self.recipe.steps, self.recipe.optimizer
+        for stage in range(len(self.learner.generator.stages), len(self.pyramid) + 1):
             if stage > len(self.learner.generator.stages):
                 self._grow(self.pyramid[stage - 1])
-            for step in self.steps(range(self.record.step - (end - length), length)):
+            for step in self.steps(range(self.record.step - (stage - 1) * length, length)):
                 lr = settings.lr * (0.1 if step >= settings.drop_at * length else 1)
                 self.advance(self.learner.step(step, lr), lr)
             self._finish(stage)

@@ -8,7 +8,7 @@ from accelerate import Accelerator
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from ..schemas import Recipe
+from ..schemas import SuperresRecipe
 from .data import Patches
 
 MAX_WORKERS = 8
@@ -19,7 +19,7 @@ class Batches(Dataset):
     """Indexed by step."""
 
     patches: Patches
-    recipe: Recipe
+    recipe: SuperresRecipe
     steps: int
     rank: int
     processes: int

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from ...models.network import Network
 from ..run import seed_step
-from ..schemas import Loss, Recipe
+from ..schemas import Loss, SuperresRecipe
 from ..state import load_optimizers, optimizer_state, prefixed, under, update_average
 from .optimizers import make_optimizers
 
 
-class Learner:
-    def __init__(self, model: Network, recipe: Recipe, accelerator: Accelerator) -> None:
+class SuperresLearner:
+    def __init__(self, model: Network, recipe: SuperresRecipe, accelerator: Accelerator) -> None:
         self.recipe, self.accelerator = recipe, accelerator
         self.model = model.to(accelerator.device).train()
         self.average = copy.deepcopy(model).eval().requires_grad_(False)

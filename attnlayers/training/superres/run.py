@@ -18,19 +18,19 @@ from ...pretrained.loading import from_pretrained
 from ...pretrained.saved import config_of, empty_model, fill, save_pretrained
 from ..checkpoint import CHECKPOINT, PERFECT_PSNR, Record, Score
 from ..run import Run
-from ..schemas import Recipe
+from ..schemas import SuperresRecipe
 from ..state import under
 from .batches import Batches
 from .data import Patches
 from .images import Images
-from .learner import Learner
+from .learner import SuperresLearner
 from .start import starting_model
 from .store import Store
 
 CACHE = ".decoded-images"
 
 
-class SuperResolutionRun(Run[Recipe]):
+class SuperresRun(Run[SuperresRecipe]):
     def train(self, data: Path, validation: Path | None) -> None:
         """``out/model`` holds the best weights so far."""
         processes = self.accelerator.num_processes
@@ -58,12 +58,12 @@ class SuperResolutionRun(Run[Recipe]):
         if stored := self.stored():
             (self.record, state), path = stored, self.out / CHECKPOINT
             model = fill(empty_model(path, self.record.config), path, under(state, "model"))
-            self.learner = Learner(model, self.recipe, self.accelerator)
+            self.learner = SuperresLearner(model, self.recipe, self.accelerator)
             self.learner.load(state)
         else:
             model = starting_model(self.recipe, self.reporter.say)
             self.record = Record(self.recipe, config_of(model), images="", steps=self.recipe.steps or 0)
-            self.learner = Learner(model, self.recipe, self.accelerator)
+            self.learner = SuperresLearner(model, self.recipe, self.accelerator)
 
     def _use(self, images: Images) -> None:
         apart = (

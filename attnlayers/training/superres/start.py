@@ -11,10 +11,10 @@ from ...models.network import Network, as_network
 from ...models.upsamplers import DirectUpsampler
 from ...models.variants import create_model
 from ...pretrained.loading import from_pretrained
-from ..schemas import Recipe
+from ..schemas import SuperresRecipe
 
 
-def starting_model(recipe: Recipe, say: Callable[[str], object]) -> Network:
+def starting_model(recipe: SuperresRecipe, say: Callable[[str], object]) -> Network:
     """The recipe's ``model``, or else one like ``init``, with each tensor of ``init`` that fits it."""
     source = as_network(from_pretrained(recipe.init), recipe.init) if recipe.init else None
     torch.manual_seed(recipe.seed)

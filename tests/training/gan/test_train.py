@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+import pyvips
 import torch
 from safetensors.torch import load_file
 from skimage import data as samples
@@ -13,7 +14,7 @@ import attnlayers as al
 from attnlayers.training.checkpoint import CHECKPOINT, load_checkpoint
 from attnlayers.training.gan import run as gan_run
 from attnlayers.training.gan.learner import GanLearner
-from attnlayers.training.gan.pyramid import stage_sizes
+from attnlayers.training.gan.pyramid import read_pyramid, stage_sizes
 from attnlayers.training.recipe import shipped_recipes
 from attnlayers.training.schemas import Pyramid
 
@@ -123,6 +124,17 @@ def test_grey_transparent_and_very_wide_images(tmp_path, shape, dtype):
     assert run("sample", tmp_path / "run/model", "-n", 1, "-o", tmp_path / "out").code == 0
     drawn = read(tmp_path / "out/seed0-000.png")
     assert (drawn.shape[2], drawn.shape[1] / drawn.shape[0]) == (shape[2], pytest.approx(shape[1] / shape[0], rel=0.05))
+
+
+def test_the_same_picture_saved_another_way_gives_the_same_pyramid(tmp_path):
+    photo = samples.coffee()[::8, ::8]
+    opaque = write(tmp_path / "opaque.png", np.dstack([photo, np.full_like(photo[..., :1], 255)]))
+    wide_gamut = pyvips.Image.new_from_array(photo, interpretation="srgb").icc_transform("p3", input_profile="srgb")
+    wide_gamut.write_to_file(tmp_path / "p3.png")
+    expected = read_pyramid(write(tmp_path / "plain.png", photo), Pyramid())
+    assert_close(read_pyramid(opaque, Pyramid()), expected, rtol=0, atol=0)
+    assert np.abs(wide_gamut.numpy().astype(int) - photo).mean() > 5
+    assert (read_pyramid(tmp_path / "p3.png", Pyramid())[-1] - expected[-1]).abs().mean() < 1 / 255
 
 
 @pytest.mark.parametrize(

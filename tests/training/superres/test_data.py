@@ -98,3 +98,12 @@ def test_large_images_are_decoded_once_and_small_ones_of_a_huge_set_on_use(tmp_p
     assert len(list(tmp_path.glob(".cache/*.npy"))) == 1
     monkeypatch.delattr(store, "read_colours")
     assert (checked(tmp_path).store.pixels(large) == noise(30, 30)).all()
+
+
+def test_detail_prefers_fine_texture_and_edges_prefer_outlines(tmp_path):
+    write(tmp_path / "data/texture.png", noise(64, 64) // 2 + 64)
+    write(tmp_path / "data/outlines.png", (np.indices((64, 64, 1)) // 16).sum(0).astype(np.uint8) % 2 * 255)
+    patches = Patches(checked(tmp_path, 4), 3, seed=0)
+    detail, edges = (patches.batch(Data(patch=8, draws=20, prefer=x), 0, range(8))[1] for x in ("detail", "edges"))
+    assert (detail.amin((1, 2, 3)) > 0).all()
+    assert (edges.amin((1, 2, 3)) == 0).all()

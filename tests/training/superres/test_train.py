@@ -19,8 +19,8 @@ from torch.testing import assert_close
 import attnlayers as al
 from attnlayers.training.checkpoint import CHECKPOINT, load_checkpoint
 from attnlayers.training.recipe import load_recipe, shipped_recipes
-from attnlayers.training.superres.learner import Learner
-from attnlayers.training.superres.run import SuperResolutionRun
+from attnlayers.training.superres.learner import SuperresLearner
+from attnlayers.training.superres.run import SuperresRun
 
 from ...helpers import FIXTURES, SMALL, noise, read, run, small, write
 
@@ -43,15 +43,15 @@ def train(*arguments, **options):
 
 
 def interrupt_at(monkeypatch, stop):
-    step = Learner.step
+    step = SuperresLearner.step
 
     def interrupted(self, inputs, targets, loss, index, rate):
         if index == stop:
-            monkeypatch.setattr(Learner, "step", step)
+            monkeypatch.setattr(SuperresLearner, "step", step)
             raise KeyboardInterrupt
         return step(self, inputs, targets, loss, index, rate)
 
-    monkeypatch.setattr(Learner, "step", interrupted)
+    monkeypatch.setattr(SuperresLearner, "step", interrupted)
 
 
 def assert_same_run(first, second, tolerance=0):
@@ -158,7 +158,7 @@ def test_a_time_budget_becomes_steps_once(images, tmp_path, monkeypatch):
     monkeypatch.setattr("attnlayers.training.superres.run._seconds", lambda function, *rest: (function(*rest), 0.4)[1])
     interrupt_at(monkeypatch, 7)
     assert "10 steps" in train(images, tmp_path / "timed", "minutes=0.101").err  # 0.4 s a step, and 0.2 to validate
-    monkeypatch.delattr(SuperResolutionRun, "_steps_within")
+    monkeypatch.delattr(SuperresRun, "_steps_within")
     assert "Resuming at step 6 of 10" in train(images, tmp_path / "timed", "minutes=0.101").err
     train(images, tmp_path / "counted", "steps=10")
     assert_same_run(tmp_path / "timed", tmp_path / "counted")
@@ -166,13 +166,13 @@ def test_a_time_budget_becomes_steps_once(images, tmp_path, monkeypatch):
 
 def test_a_version_1_checkpoint_opens_whole_and_resumes(tmp_path, monkeypatch):
     shutil.copytree(TINY.parent, tmp_path / "run")
-    step, states = Learner.step, []
+    step, states = SuperresLearner.step, []
 
     def watched(self, *arguments):
         states.append({key: value.clone() for key, value in self.state().items()})
         return step(self, *arguments)
 
-    monkeypatch.setattr(Learner, "step", watched)
+    monkeypatch.setattr(SuperresLearner, "step", watched)
     result = train(TINY.parent / "images", tmp_path / "run")
     assert (result.code, "Resuming at step 2 of 6" in result.err, len(states)) == (0, True, 4)
     assert_close(states[0], load_file(TINY.parent / CHECKPOINT), rtol=0, atol=0)

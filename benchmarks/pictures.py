@@ -1,0 +1,46 @@
+"""The manual's pictures of trained models, on scikit-image's public-domain photos."""
+
+import argparse
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from skimage import data
+
+import attnlayers as al
+from attnlayers.analysis import figures
+from attnlayers.imaging.bicubic import enlarge, quantise, reduce
+from attnlayers.imaging.files import read_colours, to_float
+from attnlayers.imaging.sheets import contact_sheet
+from attnlayers.imaging.writing import write_tensor
+
+from .report import PICTURES
+
+
+def draw_upscaling() -> None:
+    net = al.from_pretrained("mlaan-x4")
+    small = quantise(reduce(to_float(data.astronaut()), 4))
+    crops = [x[:, 20:330, 90:490] for x in (enlarge(small, 4), al.upscale(net, small))]
+    write_tensor(torch.cat([F.pad(crops[0], (0, 4), value=1), crops[1]], 2), PICTURES / "before-after.png")
+    shown = small[:, 8:72, 64:]
+    figures.draw_attribution(shown, al.upscale(net, shown), al.attribute(net, shown), PICTURES / "attribution.png")
+    figures.draw_cka(al.block_cka(net, shown), PICTURES / "cka.png")
+
+
+def draw_samples(run: Path) -> None:
+    gan = al.from_pretrained(run / "model")
+    sheet = contact_sheet([to_float(read_colours(run / "real.png")), *gan.sample(8, seed=0)])
+    wide = gan.sample(size=(gan.size[0], sheet.shape[2]), seed=0)[0]
+    whole = torch.cat([F.pad(sheet, (0, 0, 0, 4), value=1), wide], 1)
+    write_tensor(F.interpolate(whole[None], scale_factor=2)[0], PICTURES / "samples.png")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gan", type=Path, help="draw the samples instead, from a run of lagan/quick on rocket.jpg")
+    run = parser.parse_args().gan
+    draw_samples(run) if run else draw_upscaling()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+site_name: attnlayers
+site_description: The attention layers of image restoration, as drop-in PyTorch modules
+
+nav:
+  - Quick start: index.md
+  - Layers:
+      - Which layer?: layers/index.md
+      - MLAW and EAA: layers/mlaan.md
+      - HAB and OCAB: layers/hat.md
+      - TDCA, ADR and AC-MSA: layers/atd.md
+      - Cascading blocks: layers/carn.md
+      - Linear attention: layers/lagan.md
+      - In your own model: layers/contract.md
+  - Models:
+      - Models and scores: models.md
+      - Model cards: cards.md
+      - Upscaling: upscaling.md
+      - Scoring: scoring.md
+      - Training: training.md
+      - Generating from one image: generating.md
+      - Looking inside: explaining.md
+      - Exporting: exporting.md
+      - Benchmarks: benchmarks.md
+  - API:
+      - Layers: api/layers.md
+      - Models: api/models.md
+      - Analysis: api/analysis.md
+  - Project:
+      - Adding a layer: adding-a-layer.md
+      - Papers: papers.md
+
+exclude_docs: |
+  hooks.py
+  __pycache__/
+  results/*.md
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, navigation.footer]
+  palette:
+    - { media: "(prefers-color-scheme: light)", scheme: default }
+    - { media: "(prefers-color-scheme: dark)", scheme: slate }
+
+extra_css: [site.css]
+hooks: [docs/hooks.py]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            filters: ["!^_", "!^(forward|extra_repr|tiling|mirrored|block_stacks)$"]

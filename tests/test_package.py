@@ -1,0 +1,39 @@
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import attnlayers as al
+from attnlayers.extras import EXTRAS
+
+from .helpers import run
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_extras_are_those_of_pyproject():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert {extra: tuple(declared[extra]) for extra in EXTRAS} == EXTRAS
+
+
+@pytest.mark.parametrize(
+    ("package", "extra", "arguments"),
+    [
+        ("accelerate", "train", ["train", "finetune", "--data", "in", "--out", "out"]),
+        ("onnxscript", "export", ["export", "mlaan-x4", "--format", "onnx", "-o", "out.onnx"]),
+        ("matplotlib", "plot", ["explain", "mlaan-x4", "in.png"]),
+    ],
+)
+def test_a_missing_extra_gives_the_line_that_installs_it(package, extra, arguments, monkeypatch):
+    monkeypatch.setitem(sys.modules, package, None)
+    for name in [name for name in sys.modules if name.startswith("attnlayers.training")]:
+        monkeypatch.delitem(sys.modules, name)
+    result = run(*arguments)
+    assert (result.code, result.err.count("\n")) == (1, 1)
+    assert result.err.endswith(f'needs {package}; run: pip install "attnlayers[{extra}]"\n')
+
+
+def test_every_public_name_is_in_the_api_pages():
+    pages = "".join(page.read_text("utf-8") for page in (ROOT / "docs/api").glob("*.md"))
+    assert [name for name in al.__all__ if f"::: attnlayers.{name}\n" not in pages] == []
