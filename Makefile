@@ -11,7 +11,7 @@ demo: $(READY)
 	$(BIN)/attnlayers upscale "$$photo" -o demo/astronaut.png --compare --overwrite
 
 test: $(READY)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-gpu: $(READY)
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no CUDA device'"
