@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 
 from .options import MODEL_HELP, Device, Overwrite, load_network
 
-DEFAULT, DEFAULT_FOR_JPEG = "mlaan-x4", "mlaan-x4"
+DEFAULT, DEFAULT_FOR_JPEG = "mlaan-x4", "mlaan-x4-real"
 _UNITS = {"m": 10**6, "g": 10**9, "t": 10**12, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _LIBRARY_GROWTH = 150 * 10**6  # what torch and libvips take once they start working
 

@@ -42,6 +42,11 @@ CATALOGUE = {
         "a6e7acf4b4d57e536a73e04a8750e491714d720dd14609486613b5e5dd166e9e",
         4, 748_336, "CC BY-SA 4.0", measured=_sets(31.79, 28.41),
     ),
+    "mlaan-x4-real": Entry(
+        Bundled("mlaan-x4-real"),
+        "8acb2f0c04ca427af1e7348f5b58cb6799dce398a94d06f6a77840a8dac7aecb",
+        4, 748_336, "CC BY-SA 4.0", degradation="real photos", measured=_sets(30.60, 27.62),
+    ),
     "hat-s-x4": Entry(
         HubFile(*_SINGH, "HAT/HAT-S_SRx4.pth"),
         "a92f81bd2c0c1aaa371a6e4d6cac69e749fde2e36196885ee47a4a3667542c9a",
