@@ -29,7 +29,7 @@ def draw_upscaling() -> None:
 
 def draw_samples(run: Path) -> None:
     gan = al.from_pretrained(run / "model")
-    sheet = contact_sheet([to_float(read_colours(run / "real.png")), *gan.sample(8, seed=0)])
+    sheet = contact_sheet([to_float(read_colours(run / "real.png")), *gan.sample(11, seed=0)])
     wide = gan.sample(size=(gan.size[0], sheet.shape[2]), seed=0)[0]
     whole = torch.cat([F.pad(sheet, (0, 0, 0, 4), value=1), wide], 1)
     write_tensor(F.interpolate(whole[None], scale_factor=2)[0], PICTURES / "samples.png")
