@@ -47,6 +47,11 @@ CATALOGUE = {
         "8acb2f0c04ca427af1e7348f5b58cb6799dce398a94d06f6a77840a8dac7aecb",
         4, 748_336, "CC BY-SA 4.0", degradation="real photos", measured=_sets(30.60, 27.62),
     ),
+    "mlaan-x2": Entry(
+        Bundled("mlaan-x2"),
+        "72ba69b5d44266fa454f441d75ef6550af3d84642863f283146e954ef8557dd2",
+        2, 727_564, "CC BY-SA 4.0", measured=_sets(37.58, 33.36),
+    ),
     "hat-s-x4": Entry(
         HubFile(*_SINGH, "HAT/HAT-S_SRx4.pth"),
         "a92f81bd2c0c1aaa371a6e4d6cac69e749fde2e36196885ee47a4a3667542c9a",
