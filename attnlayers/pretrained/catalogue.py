@@ -39,8 +39,8 @@ _CARN_M = (
 CATALOGUE = {
     "mlaan-x4": Entry(
         Bundled("mlaan-x4"),
-        "a6e7acf4b4d57e536a73e04a8750e491714d720dd14609486613b5e5dd166e9e",
-        4, 748_336, "CC BY-SA 4.0", measured=_sets(31.79, 28.41),
+        "8f5b2ea18ac09fdf0e1f8d66811f38c9ea4c1e683648ea1fbea3e3521a5fa278",
+        4, 748_336, "CC BY-SA 4.0", measured=_sets(31.83, 28.45),
     ),
     "mlaan-x4-real": Entry(
         Bundled("mlaan-x4-real"),
@@ -51,6 +51,11 @@ CATALOGUE = {
         Bundled("mlaan-x2"),
         "72ba69b5d44266fa454f441d75ef6550af3d84642863f283146e954ef8557dd2",
         2, 727_564, "CC BY-SA 4.0", measured=_sets(37.58, 33.36),
+    ),
+    "mlaan-x3": Entry(
+        Bundled("mlaan-x3"),
+        "c0818b116c2ef219f16ec653a38ec1f9803d9520f7742e6ebcc1b5ee1691a24f",
+        3, 736_219, "CC BY-SA 4.0", measured=_sets(33.96, 30.12),
     ),
     "hat-s-x4": Entry(
         HubFile(*_SINGH, "HAT/HAT-S_SRx4.pth"),
@@ -77,8 +82,8 @@ CATALOGUE = {
         "5800b67136006eb8cab3b4ed7c8d73b6a195bb18e6cc709b674f9aa069c00271",
         4, 20_772_507, "Apache-2.0", degradation="real photos (GAN)",
     ),
-    "carn-m-x2": Entry(*_CARN_M, 2, 414_787, "MIT", measured=_sets(37.68), published=_sets(37.53)),
-    "carn-m-x3": Entry(*_CARN_M, 3, 414_787, "MIT", measured=_sets(34.06), published=_sets(33.99)),
+    "carn-m-x2": Entry(*_CARN_M, 2, 414_787, "MIT", measured=_sets(37.68, 33.30), published=_sets(37.53)),
+    "carn-m-x3": Entry(*_CARN_M, 3, 414_787, "MIT", measured=_sets(34.06, 30.09), published=_sets(33.99)),
     "carn-m-x4": Entry(
         *_CARN_M, 4, 414_787, "MIT", measured=_sets(31.88, 28.40), published=_sets(31.92, 28.42, 27.44, 25.62)
     ),
