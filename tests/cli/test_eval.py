@@ -1,7 +1,9 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from attnlayers.pretrained.catalogue import CATALOGUE
 
@@ -31,6 +33,20 @@ def test_the_bundled_weights_score_what_the_catalogue_says(data):
     assert set5["psnr"] >= 31.5
     assert {"Set5": set5["psnr"], "Set14": set14["psnr"]} == pytest.approx(CATALOGUE["mlaan-x4"].measured, abs=0.006)
     assert (len(set5["images"]), len(set14["images"]), set14["inputs"]) == (5, 14, "supplied")
+
+
+@pytest.mark.parametrize("name", ["mlaan-x2", "mlaan-x3", "mlaan-x4-real"])
+def test_the_other_bundled_weights_score_on_set5_what_the_catalogue_says(data, name):
+    assert scores(name, data / "bench/Set5")["psnr"] == pytest.approx(CATALOGUE[name].measured["Set5"], abs=0.006)
+
+
+def test_on_jpeg_inputs_both_x4_models_score_what_the_manual_says(data, tmp_path):
+    shutil.copytree(data / "bench/Set14/GTmod12", tmp_path / "gt")
+    (tmp_path / "lq").mkdir()
+    for path in (data / "bench/Set14/LRbicx4").iterdir():
+        Image.open(path).save(tmp_path / f"lq/{path.stem}.jpg", quality=70)
+    measured = [scores(name, tmp_path)["psnr"] for name in ("mlaan-x4", "mlaan-x4-real")]
+    assert measured == pytest.approx([25.58, 26.28], abs=0.006)
 
 
 def test_the_table_has_each_image_the_mean_the_published_figure_and_the_protocol(data):

@@ -125,11 +125,15 @@ def test_an_unknown_name(name, message):
         al.from_pretrained(name)
 
 
-def test_the_bundled_weights_are_small_and_load_as_float32():
-    entry, model = CATALOGUE["mlaan-x4"], al.from_pretrained("mlaan-x4")
-    assert (entry.source.fetch(entry.sha256) / "model.safetensors").stat().st_size < 2_000_000
+@pytest.mark.parametrize("name", al.list_models("mlaan-*", pretrained=True))
+def test_the_bundled_weights_are_small_load_as_float32_and_have_a_current_card(name):
+    entry, model = CATALOGUE[name], al.from_pretrained(name)
+    folder = entry.source.fetch(entry.sha256)
+    assert (folder / "model.safetensors").stat().st_size < 2_000_000
     assert {p.dtype for p in model.parameters()} == {torch.float32}
-    assert model.settings == al.create_model("mlaan-x4", device="meta").settings
+    assert model.settings == al.create_model(name.removesuffix("-real"), device="meta").settings
+    card = (folder / "README.md").read_text("utf-8")
+    assert all(f"| {each} | {score:.2f} |" in card for each, score in entry.measured.items())
 
 
 @pytest.mark.parametrize("name", al.list_models(pretrained=True))
