@@ -79,7 +79,7 @@ class MLAAN(Network):
 
     def tiling(self) -> Tiling:
         floats = int(self.settings["dim"] * (26 + 3 * self.settings["mlp_ratio"])) + 4 * self.tail.out_channels
-        return Tiling(256, self.settings["window_size"], overlap=24, margin=6, floats_per_pixel=floats)
+        return Tiling(256, self.settings["window_size"], overlap=24, margin=4, floats_per_pixel=floats)
 
     def forward(self, image: Tensor) -> Tensor:
         self.check_image(image)
