@@ -1,0 +1,1 @@
+"""A faster training step for the bundled weights, on Intel processors with AMX."""
