@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from .pretrained.onnx.export import export_onnx as export_onnx
     from .pretrained.saved import save_pretrained as save_pretrained
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _EXPORTS = {
     "analysis.attribution": ["attribute"],

@@ -39,23 +39,23 @@ _CARN_M = (
 CATALOGUE = {
     "mlaan-x4": Entry(
         Bundled("mlaan-x4"),
-        "8f5b2ea18ac09fdf0e1f8d66811f38c9ea4c1e683648ea1fbea3e3521a5fa278",
-        4, 748_336, "CC BY-SA 4.0", measured=_sets(31.83, 28.45),
+        "e94b329be442e18c17127408e9a66d6c3781f4fd612c753bf481ee8e843fc4b0",
+        4, 748_336, "CC BY-SA 4.0", measured=_sets(31.89, 28.50),
     ),
     "mlaan-x4-real": Entry(
         Bundled("mlaan-x4-real"),
-        "8acb2f0c04ca427af1e7348f5b58cb6799dce398a94d06f6a77840a8dac7aecb",
-        4, 748_336, "CC BY-SA 4.0", degradation="real photos", measured=_sets(30.60, 27.62),
+        "b4d1b7f2b0b79698dce952708af22c6d2bd68899e00d1ed78fd7d30d216fe916",
+        4, 748_336, "CC BY-SA 4.0", degradation="real photos", measured=_sets(30.63, 27.71),
     ),
     "mlaan-x2": Entry(
         Bundled("mlaan-x2"),
-        "72ba69b5d44266fa454f441d75ef6550af3d84642863f283146e954ef8557dd2",
-        2, 727_564, "CC BY-SA 4.0", measured=_sets(37.58, 33.36),
+        "537cbbec2231005701893117f4a7302b8d2c66c6211e61385a9e06386c47023d",
+        2, 727_564, "CC BY-SA 4.0", measured=_sets(37.65, 33.56),
     ),
     "mlaan-x3": Entry(
         Bundled("mlaan-x3"),
-        "c0818b116c2ef219f16ec653a38ec1f9803d9520f7742e6ebcc1b5ee1691a24f",
-        3, 736_219, "CC BY-SA 4.0", measured=_sets(33.96, 30.12),
+        "2041972e9cac1cefbccd7bb6927aff7a60816bcc8a9bfcd75c58cb90eaa718e6",
+        3, 736_219, "CC BY-SA 4.0", measured=_sets(34.09, 30.23),
     ),
     "hat-s-x4": Entry(
         HubFile(*_SINGH, "HAT/HAT-S_SRx4.pth"),
