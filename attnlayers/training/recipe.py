@@ -4,11 +4,11 @@ import tomllib
 from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
-from ..checks import suggest
+from ..checks import check_choice, suggest
 from .schemas import GanRecipe, SuperresRecipe, Table, schema_of
 
 
@@ -26,6 +26,7 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> SuperresRecipe | Ga
         table = _merge(table, _parse_override(override))
     try:
         _check_keys(table, schema_of(table))
+        _check_choices(table, schema_of(table))
         return msgspec.convert(table, schema_of(table))
     except ValueError as error:
         raise ValueError(f"recipe {name}: {str(error).replace('$.', '')}") from None
@@ -89,3 +90,13 @@ def _check_keys(table: dict[str, Any], recipe: type[Table]) -> None:
             near = get_close_matches(path[-1].lower(), [each[-1] for each in known], 1, cutoff=0)
             meant = max((each for each in known if each[-1] in near), key=lambda each: each[:-1] == path[:-1])
             raise ValueError(f"unknown key {'.'.join(path)!r}; did you mean {'.'.join(meant)!r}?")
+
+
+def _check_choices(table: dict[str, Any], schema: type[Table], prefix: str = "") -> None:
+    """Like msgspec, refuse a value that is none of its key's choices, but name the choices."""
+    for field in msgspec.structs.fields(schema):
+        if isinstance(field.default, Table) and isinstance(table.get(field.name), dict):
+            _check_choices(table[field.name], field.type, f"{prefix}{field.name}.")
+        for kind in (field.type, *get_args(field.type)):
+            if get_origin(kind) is Literal and field.name in table:
+                check_choice(prefix + field.name, table[field.name], get_args(kind))
