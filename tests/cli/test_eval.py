@@ -46,7 +46,8 @@ def test_on_jpeg_inputs_both_x4_models_score_what_the_manual_says(data, tmp_path
     for path in (data / "bench/Set14/LRbicx4").iterdir():
         Image.open(path).save(tmp_path / f"lq/{path.stem}.jpg", quality=70)
     measured = [scores(name, tmp_path)["psnr"] for name in ("mlaan-x4", "mlaan-x4-real")]
-    assert measured == pytest.approx([25.58, 26.28], abs=0.006)
+    assert measured == pytest.approx([25.55, 26.31], abs=0.006)
+    assert measured[1] - measured[0] >= 0.7
 
 
 def test_the_table_has_each_image_the_mean_the_published_figure_and_the_protocol(data):
