@@ -24,10 +24,11 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> SuperresRecipe | Ga
     table = _read(_locate(name, Path()), ())
     for override in overrides:
         table = _merge(table, _parse_override(override))
+    schema = schema_of(table)
     try:
-        _check_keys(table, schema_of(table))
-        _check_choices(table, schema_of(table))
-        return msgspec.convert(table, schema_of(table))
+        _check_keys(table, schema)
+        _check_choices(table, schema)
+        return msgspec.convert(table, schema)
     except ValueError as error:
         raise ValueError(f"recipe {name}: {str(error).replace('$.', '')}") from None
 
