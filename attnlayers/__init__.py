@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .analysis.sifid import sifid as sifid
     from .analysis.similarity import block_cka as block_cka
     from .analysis.similarity import cka as cka
+    from .fused.twin import fuse as fuse
     from .imaging.upscaling import upscale as upscale
     from .layers.additive import EAA as EAA
     from .layers.atd import ATDBlock as ATDBlock
@@ -51,7 +52,7 @@ if TYPE_CHECKING:
     from .pretrained.onnx.export import export_onnx as export_onnx
     from .pretrained.saved import save_pretrained as save_pretrained
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _EXPORTS = {
     "analysis.attribution": ["attribute"],
@@ -60,6 +61,7 @@ _EXPORTS = {
     "analysis.metrics": ["psnr", "ssim"],
     "analysis.sifid": ["diversity", "sifid"],
     "analysis.similarity": ["block_cka", "cka"],
+    "fused.twin": ["fuse"],
     "imaging.upscaling": ["upscale"],
     "layers.additive": ["EAA"],
     "layers.atd": ["ATDBlock", "ATDLayer"],

@@ -11,7 +11,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ..checks import check_int
 from ..models.lagan import LAGAN
-from ..ops import attention_backend
 
 
 class Cost(NamedTuple):
@@ -50,6 +49,6 @@ def count_cost(module: nn.Module, *shapes: Sequence[int], **keywords: Any) -> Co
     inputs: list[Any] = [torch.empty(tuple(shape), device="meta") for shape in shapes]
     if isinstance(module, LAGAN):
         inputs = [[torch.empty(shapes[0][0], *each, device="meta") for each in module.noise_shapes(shapes[0][2:])]]
-    with torch.no_grad(), attention_backend("sdpa"), FlopCounterMode(display=False) as counter:
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
         functional_call(module, empty, tuple(inputs), keywords)
     return Cost(sum(parameter.numel() for parameter in module.parameters()), counter.get_total_flops() // 2)

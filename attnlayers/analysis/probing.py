@@ -31,11 +31,8 @@ def watch(
 ) -> list[Tensor]:
     """``keep(first input, output)`` for each call of one of the model's ``parts``, in the order that they end."""
     kept: list[Tensor] = []
-    with evaluating(model), ExitStack() as hooks:
+    with torch.no_grad(), evaluating(model), ExitStack() as hooks:
         for part in dict.fromkeys(parts):
             hooks.enter_context(part.register_forward_hook(lambda _, inputs, out: kept.append(keep(inputs[0], out))))
-        # With gradients on, no block works in bands or overwrites a part's output.
-        frozen = {name: parameter.detach() for name, parameter in model.named_parameters()}
-        with torch.enable_grad():
-            torch.func.functional_call(model, frozen, as_batch(model, image))
+        model(as_batch(model, image))
     return kept

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..checks import check_choice, check_int
+from ..fused.twin import fuse
 from ..models.network import Network, as_network
 from .channels import enlarge_channels, self_ensemble
 from .files import from_float, to_float
@@ -38,7 +39,7 @@ class Upscaler:
         check_choice("precision", self.precision, PRECISIONS)
         if self.tile is not None:
             check_int("tile", self.tile)
-        if self.model.training:  # drop path would make the result random; the caller's model is left alone
+        if any(part.training for part in self.model.modules()):  # drop path would make the result random; the caller's model is left alone
             self.model = copy.deepcopy(self.model).eval()
         weight = next(self.model.parameters())
         self.device, self.dtype = weight.device, weight.dtype
@@ -73,7 +74,7 @@ class Upscaler:
 
     @torch.no_grad()
     def _run_on(self, grid: Grid, image: np.ndarray, write: Callable, advance: Callable) -> None:
-        (height, width), model = image.shape[:2], self.model
+        (height, width), model = image.shape[:2], fuse(self.model)
         forward = partial(self_ensemble, model) if self.ensemble else model
         bf16 = self.precision_for(image.dtype) == "bf16"
         dtype = torch.promote_types(self.dtype, torch.float32)

@@ -5,8 +5,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..checks import resolve_heads
-from .layout import Device, Factory, to_map, to_tokens
-from .parts import Linear
+from .layout import Device, Factory, merge_heads, to_map, to_tokens
 
 
 class AdditiveHeads(nn.Module):
@@ -15,10 +14,11 @@ class AdditiveHeads(nn.Module):
     def __init__(self, dim: int, groups: ops.HeadGroups, factory: Factory) -> None:
         super().__init__()
         self.groups = groups
-        heads = sum(count for count, _ in groups)
+        self.num_heads = heads = sum(count for count, _ in groups)
         width = dim // heads
-        self.query = Linear(dim, dim, **factory)
-        self.key = Linear(dim, dim, **factory)
+        self.scale = width**-0.5
+        self.query = nn.Linear(dim, dim, **factory)
+        self.key = nn.Linear(dim, dim, **factory)
         self.pool = nn.Parameter(torch.empty(heads, width, **factory))  # w
         self.transform = nn.Parameter(torch.empty(heads, width, width, **factory))  # T
         self.transform_bias = nn.Parameter(torch.empty(heads, width, **factory))
@@ -31,15 +31,12 @@ class AdditiveHeads(nn.Module):
         nn.init.zeros_(self.transform_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k = (project(x).unflatten(-1, self.pool.shape) for project in (self.query, self.key))
-        context = ops.map_heads(ops.additive_context, self.groups, q, k, ops.in_bands(self._logits, q))
-        return ops.in_bands(self._output, q, context).flatten(-2)
-
-    def _logits(self, q: Tensor) -> Tensor:
-        return (q * (self.pool * q.shape[-1] ** -0.5)).sum(-1, keepdim=True)
-
-    def _output(self, q: Tensor, context: Tensor) -> Tensor:
-        return ops.unit_norm(q) + ops.headwise_linear(context, self.transform, self.transform_bias)
+        q = ops.rearrange(self.query(x), "b h w (heads d) -> b h w heads d", heads=self.num_heads)
+        k = ops.rearrange(self.key(x), "b h w (heads d) -> b h w heads d", heads=self.num_heads)
+        logits = (q * (self.pool * self.scale)).sum(-1, keepdim=True)
+        context = ops.map_heads(ops.additive_context, self.groups, q, k, logits)
+        transformed = ops.headwise_linear(context, self.transform, self.transform_bias)
+        return merge_heads(ops.unit_norm(q) + transformed)
 
 
 class EAA(nn.Module):
@@ -79,9 +76,9 @@ class EAA(nn.Module):
     ) -> None:
         super().__init__()
         factory = Factory(device=device, dtype=dtype)
-        self.num_heads = resolve_heads(dim, num_heads, usual=8)
+        self.dim, self.num_heads = dim, resolve_heads(dim, num_heads, usual=8)
         self.heads = AdditiveHeads(dim, [(self.num_heads, ops.WHOLE)], factory)
-        self.proj = Linear(dim, dim, **factory)
+        self.proj = nn.Linear(dim, dim, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        return to_map(self.proj(self.heads(to_tokens(x, self.proj.in_features))))
+        return to_map(self.proj(self.heads(to_tokens(x, self.dim))))

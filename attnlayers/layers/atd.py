@@ -4,11 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import ops
 from ..checks import check_flags, check_int, hidden_width
 from .dictionary import ACMSA, ADR, TDCA
-from .layout import Device, Factory, to_map, to_tokens
-from .parts import LayerNorm2d, Linear, Stack, conv3x3, init_normal, init_transformer
+from .layout import Device, Factory, channels_last, to_map, to_tokens
+from .parts import LayerNorm2d, Stack, conv3x3, init_normal, init_transformer
 from .window import WindowAttention
 
 
@@ -21,19 +20,20 @@ class ConvFeedForward(nn.Module):
         if kernel_size % 2 == 0:
             raise ValueError(f"kernel_size={kernel_size} must be odd; use {kernel_size - 1} or {kernel_size + 1}")
         hidden = hidden_width(dim, mlp_ratio)
+        self.dim, self.hidden = dim, hidden
         self.norm = nn.LayerNorm(dim, **factory)
-        self.fc1 = Linear(dim, hidden, **factory)
+        self.fc1 = nn.Linear(dim, hidden, **factory)
         self.depthwise = nn.Conv2d(hidden, hidden, kernel_size, padding=kernel_size // 2, groups=hidden, **factory)
-        self.fc2 = Linear(hidden, dim, **factory)
+        self.fc2 = nn.Linear(hidden, dim, **factory)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
         init_transformer(self.fc1, self.fc2)
 
     def forward(self, x: Tensor) -> Tensor:
-        halo = self.depthwise.kernel_size[0] // 2
-        return to_map(ops.in_bands(self._mix, to_tokens(x, self.fc1.in_features), halo=halo))
-
-    def _mix(self, x: Tensor) -> Tensor:
-        h = F.gelu(self.fc1(self.norm(x)))
-        return self.fc2(ops.add(h, F.gelu(self.depthwise(to_map(h))).permute(0, 2, 3, 1)))
+        h = F.gelu(self.fc1(self.norm(to_tokens(x, self.dim))))
+        local = to_tokens(self.depthwise(to_map(h)), self.hidden)
+        return to_map(self.fc2(h + F.gelu(local)))
 
 
 class ATDLayer(nn.Module):
@@ -97,30 +97,43 @@ class ATDLayer(nn.Module):
         check_flags(use_tdca=use_tdca, use_adr=use_adr, use_acmsa=use_acmsa)
         factory = Factory(device=device, dtype=dtype)
         shared: dict = {"num_heads": num_heads, "projected": True, **factory}
+        self.dim = dim
         self.norm = LayerNorm2d(dim, **factory)
-        self.qkv = Linear(dim, 3 * dim, **factory)
+        self.qkv = nn.Linear(dim, 3 * dim, **factory)
         self.window = WindowAttention(dim, window_size=window_size, shift=shift, **shared)
         self.tdca = TDCA(dim, num_tokens=num_tokens, reduced_dim=reduced_dim, **factory) if use_tdca else None
         self.acmsa = ACMSA(dim, category_size=category_size, **shared) if use_tdca and use_acmsa else None
         self.feed_forward = ConvFeedForward(dim, mlp_ratio, kernel_size, factory)
         self.adr = ADR(dim, num_tokens=num_tokens, **factory) if use_tdca and use_adr else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
         init_transformer(self.qkv)
 
     def forward(self, x: Tensor, dictionary: Tensor) -> tuple[Tensor, Tensor]:
-        x, similarity = self._attend(x, dictionary)
-        x = ops.add(x, self.feed_forward(x))
+        x, similarity = self._attend(channels_last(x, self.dim), dictionary)
+        x = x + self.feed_forward(x)
         return x, dictionary if self.adr is None else self.adr(dictionary, similarity, x)
 
     def _attend(self, x: Tensor, dictionary: Tensor) -> tuple[Tensor, Tensor | None]:
         n, similarity = self.norm(x), None
-        qkv = to_map(self.qkv(to_tokens(n, self.qkv.in_features)))
-        x = ops.add(x, self.window(qkv))
+        qkv = to_map(self.qkv(to_tokens(n, self.dim)))
+        x = x + self.window(qkv)
         if self.tdca is not None:
             retrieved, similarity = self.tdca(n, dictionary)
-            x = ops.add(x, retrieved)
+            x = x + retrieved
         if self.acmsa is not None:
-            x = ops.add(x, self.acmsa(qkv, similarity))
+            x = x + self.acmsa(qkv, similarity)
         return x, similarity
+
+
+class DictionaryStack(Stack):
+    """Layers applied in turn, each of which hands its refined dictionary to the next."""
+
+    def forward(self, x: Tensor, dictionary: Tensor | None = None) -> Tensor:
+        for layer in self:
+            x, dictionary = self.call(layer, x, dictionary)
+        return x
 
 
 class ATDBlock(nn.Module):
@@ -171,7 +184,8 @@ class ATDBlock(nn.Module):
         check_int("depth", depth)
         check_flags(shift=shift, use_adr=use_adr)
         factory = Factory(device=device, dtype=dtype)
-        self.blocks = Stack(
+        self.dim = dim
+        self.blocks = DictionaryStack(
             ATDLayer(
                 dim,
                 num_heads=num_heads,
@@ -191,11 +205,12 @@ class ATDBlock(nn.Module):
         )
         self.conv = conv3x3(dim, dim, factory)
         self.dictionary = nn.Parameter(torch.empty(num_tokens, dim, **factory)) if use_tdca else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
         if self.dictionary is not None:
             init_normal(self.dictionary, 1.0)
 
     def forward(self, x: Tensor) -> Tensor:
-        h, dictionary = x, self.dictionary
-        for layer in self.blocks:
-            h, dictionary = self.blocks.call(layer, h, dictionary)
-        return ops.add(x, self.conv(h))
+        x = channels_last(x, self.dim)
+        return x + self.conv(self.blocks(x, self.dictionary))

@@ -6,9 +6,8 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor, nn
 
-from .. import ops
 from ..checks import check_divides, check_flags, check_int
-from .layout import Device, Factory, channels_last, in_bands
+from .layout import Device, Factory, channels_last
 from .parts import Stack, conv3x3
 
 
@@ -37,12 +36,13 @@ class ResidualBlock(nn.Module):
         super().__init__()
         check_int("dim", dim)
         factory = Factory(device=device, dtype=dtype)
+        self.dim = dim
         self.conv1 = conv3x3(dim, dim, factory)
         self.conv2 = conv3x3(dim, dim, factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = channels_last(x, self.conv1.in_channels)
-        return ops.add(x, self.conv2(self.conv1(x).relu_())).relu_()
+        x = channels_last(x, self.dim)
+        return (x + self.conv2(self.conv1(x).relu())).relu()
 
 
 class EfficientResidualBlock(nn.Module):
@@ -72,20 +72,14 @@ class EfficientResidualBlock(nn.Module):
         check_int("dim", dim)
         check_divides("groups", groups, dim)
         factory = Factory(device=device, dtype=dtype)
+        self.dim = dim
         self.conv1 = conv3x3(dim, dim, factory, groups)
         self.conv2 = conv3x3(dim, dim, factory, groups)
         self.conv3 = nn.Conv2d(dim, dim, 1, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = channels_last(x, self.conv1.in_channels)
-        return ops.add(x, self.conv3(self.conv2(self.conv1(x).relu_()).relu_())).relu_()
-
-
-class Fusion(nn.Conv2d):
-    """``ReLU(conv1x1(maps, concatenated))``."""
-
-    def forward(self, x: Tensor, *others: Tensor) -> Tensor:
-        return super().forward(torch.cat([x, *others], 1)).relu_()
+        x = channels_last(x, self.dim)
+        return (x + self.conv3(self.conv2(self.conv1(x).relu()).relu())).relu()
 
 
 class CascadingBlock(nn.Module):
@@ -136,7 +130,7 @@ class CascadingBlock(nn.Module):
         with nullcontext() if device is None else torch.device(device):
             self.units = Stack(unit(dim) for _ in range(1 if shared else depth)).to(device=device, dtype=dtype)
         self.fusions = nn.ModuleList(
-            Fusion((step + 2) * dim, dim, 1, device=device, dtype=dtype) for step in range(depth if cascade else 0)
+            nn.Conv2d((step + 2) * dim, dim, 1, device=device, dtype=dtype) for step in range(depth if cascade else 0)
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -146,5 +140,5 @@ class CascadingBlock(nn.Module):
             x = self.units.call(self.units[step % len(self.units)], x)
             if self.fusions:
                 outputs.append(x)
-                x = in_bands(self.fusions[step], *outputs)
+                x = self.fusions[step](torch.cat(outputs, 1)).relu()
         return x

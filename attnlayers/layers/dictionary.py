@@ -7,9 +7,11 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..checks import check_int
-from .layout import Device, Factory, to_map, to_tokens
-from .parts import Linear, init_transformer
+from .layout import Device, Factory, merge_heads, split_qkv, to_map, to_tokens
+from .parts import init_transformer
 from .window import ProjectedAttention
+
+_FIRST_LOG_TEMPERATURE = math.log(10)
 
 
 class TDCA(nn.Module):
@@ -51,19 +53,27 @@ class TDCA(nn.Module):
         for name, value in (("dim", dim), ("num_tokens", num_tokens), ("reduced_dim", reduced_dim)):
             check_int(name, value)
         factory = Factory(device=device, dtype=dtype)
-        self.query = Linear(dim, reduced_dim, **factory)
-        self.key = Linear(dim, reduced_dim, **factory)
-        self.value = Linear(dim, dim, **factory)
-        self.sharpness = nn.Parameter(torch.full((num_tokens,), 0.5, **factory))  # s
+        self.dim, self.num_tokens = dim, num_tokens
+        self.query = nn.Linear(dim, reduced_dim, **factory)
+        self.key = nn.Linear(dim, reduced_dim, **factory)
+        self.value = nn.Linear(dim, dim, **factory)
+        self.sharpness = nn.Parameter(torch.empty(num_tokens, **factory))  # s
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.constant_(self.sharpness, 0.5)
         init_transformer(self)
 
+    def temperature(self) -> Tensor:
+        """The factor on each dictionary token's cosine, (M,)."""
+        return 1 + self.sharpness.clamp(0, 1) * math.log(self.num_tokens)
+
     def forward(self, x: Tensor, dictionary: Tensor) -> tuple[Tensor, Tensor]:
-        x = to_tokens(x, self.query.in_features)
-        _check_dictionary(dictionary, x, len(self.sharpness))
-        temperature = 1 + self.sharpness.clamp(0, 1) * math.log(len(self.sharpness))
-        similarity = ops.cosine_attention(self.query(x).flatten(1, 2), self.key(dictionary), temperature)
+        x = to_tokens(x, self.dim)
+        check_dictionary(dictionary, self.num_tokens, self.dim)
+        similarity = ops.cosine_attention(self.query(x).flatten(1, 2), self.key(dictionary), self.temperature())
         values = self.value(dictionary)
-        return to_map((similarity.to(values.dtype) @ values).unflatten(1, x.shape[1:3])), similarity
+        return to_map((similarity.to(values.dtype) @ values).reshape_as(x)), similarity
 
 
 class ADR(nn.Module):
@@ -97,16 +107,26 @@ class ADR(nn.Module):
         check_int("dim", dim)
         check_int("num_tokens", num_tokens)
         factory = Factory(device=device, dtype=dtype)
-        self.dim = dim
-        self.norm_weight = nn.Parameter(torch.ones(num_tokens, **factory))
-        self.norm_bias = nn.Parameter(torch.zeros(num_tokens, **factory))
-        self.inertia = nn.Parameter(torch.zeros(num_tokens, 1, **factory))  # s
+        self.dim, self.num_tokens = dim, num_tokens
+        self.norm_weight = nn.Parameter(torch.empty(num_tokens, **factory))
+        self.norm_bias = nn.Parameter(torch.empty(num_tokens, **factory))
+        self.inertia = nn.Parameter(torch.empty(num_tokens, 1, **factory))  # s
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.norm_weight)
+        nn.init.zeros_(self.norm_bias)
+        nn.init.zeros_(self.inertia)
 
     def forward(self, dictionary: Tensor, similarity: Tensor, x: Tensor) -> Tensor:
         x = to_tokens(x, self.dim)
-        _check_dictionary(dictionary, x, len(self.inertia))
+        check_dictionary(dictionary, self.num_tokens, self.dim)
         _check_similarity(similarity, x)
         pooled = ops.pool_by_similarity(x.flatten(1, 2), similarity, self.norm_weight, self.norm_bias)
+        return self.blend(dictionary, pooled)
+
+    def blend(self, dictionary: Tensor, pooled: Tensor) -> Tensor:
+        """The new dictionary, from the old one and the pixels that each of its tokens has pooled."""
         kept = self.inertia.sigmoid()
         return kept * dictionary + (1 - kept) * pooled
 
@@ -152,22 +172,31 @@ class ACMSA(ProjectedAttention):
         super().__init__(dim, num_heads, projected, factory)
         check_int("category_size", category_size)
         self.category_size = category_size
-        self.log_temperature = nn.Parameter(torch.full((1, 1), math.log(10), **factory))
+        self.log_temperature = nn.Parameter(torch.full((1, 1), _FIRST_LOG_TEMPERATURE, **factory))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        nn.init.constant_(self.log_temperature, _FIRST_LOG_TEMPERATURE)
+
+    def temperature(self) -> Tensor:
+        """The factor t on the scores, as a scalar."""
+        return self.log_temperature.clamp(max=math.log(100)).exp().squeeze()
 
     def forward(self, x: Tensor, similarity: Tensor) -> Tensor:
         x = to_tokens(x, self.in_dim)
         _check_similarity(similarity, x)
-        q, k, v = self.split(x)
-        temperature = self.log_temperature.clamp(max=math.log(100)).exp().squeeze()
+        q, k, v = split_qkv(self.qkv(x), self.num_heads)
         categories = ops.Categories(similarity.argmax(-1), self.category_size)
-        return to_map(self.proj(ops.attention(q * temperature, k, v, categories, scale=1.0).flatten(-2)))
+        return to_map(self.proj(merge_heads(ops.attention(q * self.temperature(), k, v, categories, scale=1.0))))
 
 
-def _check_dictionary(dictionary: Tensor, x: Tensor, entries: int) -> None:
-    if dictionary.ndim not in (2, 3) or dictionary.shape[-2:] != (entries, x.shape[-1]):
-        raise ValueError(f"expected a dictionary of shape ({entries}, {x.shape[-1]}), not {tuple(dictionary.shape)}")
+@ops.fx_leaf
+def check_dictionary(dictionary: Tensor, entries: int, dim: int) -> None:
+    if dictionary.ndim not in (2, 3) or dictionary.shape[-2:] != (entries, dim):
+        raise ValueError(f"expected a dictionary of shape ({entries}, {dim}), not {tuple(dictionary.shape)}")
 
 
+@ops.fx_leaf
 def _check_similarity(similarity: Tensor, x: Tensor) -> None:
     batch, pixels = x.shape[0], x.shape[1] * x.shape[2]
     if similarity.shape[:-1] != (batch, pixels):

@@ -7,9 +7,8 @@ import torch.nn.functional as F
 from timm.layers import DropPath, Mlp, SqueezeExcite
 from torch import Tensor, nn
 
-from .. import ops
 from ..checks import check_flags, check_int, check_number, floor, hidden_width
-from .layout import Device, Factory, channels_last, in_bands
+from .layout import Device, Factory, channels_last
 from .parts import LayerNorm2d, Stack, conv3x3, init_transformer
 from .window import OCA, WindowAttention
 
@@ -21,10 +20,13 @@ class FeedForward(nn.Module):
         super().__init__()
         self.norm = LayerNorm2d(dim, **factory)
         self.mlp = Mlp(dim, hidden_width(dim, mlp_ratio), use_conv=True, **factory)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
         init_transformer(self.mlp)
 
     def forward(self, x: Tensor) -> Tensor:
-        return in_bands(lambda band: self.mlp(self.norm(band)), x)
+        return self.mlp(self.norm(x))
 
 
 class CAB(nn.Module):
@@ -68,12 +70,19 @@ class CAB(nn.Module):
         factory = Factory(device=device, dtype=dtype)
         hidden = _narrowed(dim, "compress_ratio", compress_ratio)
         squeezed = max(dim // 30, 6) if squeeze_factor is None else _narrowed(dim, "squeeze_factor", squeeze_factor)
+        self.dim = dim
         self.compress = conv3x3(dim, hidden, factory)
         self.expand = conv3x3(hidden, dim, factory)
-        self.gate = SqueezeExcite(dim, rd_channels=squeezed, **factory) if use_gate else nn.Identity()
+        self.gate = _gate(dim, squeezed, factory) if use_gate else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.gate(self.expand(F.gelu(self.compress(channels_last(x, self.compress.in_channels)))))
+        return self.gate(self.expand(F.gelu(self.compress(channels_last(x, self.dim)))))
+
+
+def _gate(dim: int, squeezed: int, factory: Factory) -> nn.Module:
+    gate = SqueezeExcite(dim, rd_channels=squeezed, **factory)
+    gate.act = nn.ReLU()  # timm's own overwrites its input, which a hook may have kept
+    return gate
 
 
 def _narrowed(dim: int, name: str, ratio: float) -> int:
@@ -135,6 +144,7 @@ class HAB(nn.Module):
         check_number("drop_path", drop_path, 0, 1)
         check_flags(use_cab=use_cab)
         factory = Factory(device=device, dtype=dtype)
+        self.dim = dim
         self.norm = LayerNorm2d(dim, **factory)
         self.attention = WindowAttention(dim, num_heads=num_heads, window_size=window_size, shift=shift, **factory)
         self.cab: CAB | None = None
@@ -149,13 +159,15 @@ class HAB(nn.Module):
         self.cab_weight = cab_weight
         self.feed_forward = FeedForward(dim, mlp_ratio, factory)
         self.drop_path = DropPath(drop_path)
+        self.feed_forward_drop_path = DropPath(drop_path)
 
     def forward(self, x: Tensor) -> Tensor:
+        x = channels_last(x, self.dim)
         n = self.norm(x)
-        x = ops.add(x, self.drop_path(self.attention(n)))
+        x = x + self.drop_path(self.attention(n))
         if self.cab is not None:
-            x = ops.add(x, self.cab(n), self.cab_weight)
-        return ops.add(x, self.drop_path(self.feed_forward(x)))
+            x = x.add(self.cab(n), alpha=self.cab_weight)
+        return x + self.feed_forward_drop_path(self.feed_forward(x))
 
 
 class OCAB(nn.Module):
@@ -197,13 +209,15 @@ class OCAB(nn.Module):
         super().__init__()
         check_int("dim", dim)
         factory = Factory(device=device, dtype=dtype)
+        self.dim = dim
         self.norm = LayerNorm2d(dim, **factory)
         self.attention = OCA(dim, num_heads=num_heads, window_size=window_size, overlap_ratio=overlap_ratio, **factory)
         self.feed_forward = FeedForward(dim, mlp_ratio, factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = ops.add(x, self.attention(self.norm(x)))
-        return ops.add(x, self.feed_forward(x))
+        x = channels_last(x, self.dim)
+        x = x + self.attention(self.norm(x))
+        return x + self.feed_forward(x)
 
 
 class RHAG(nn.Module):
@@ -268,6 +282,7 @@ class RHAG(nn.Module):
             raise ValueError(f"drop_path must be one rate or {depth}, not {len(rates)}")
         factory = Factory(device=device, dtype=dtype)
         both: dict = {"num_heads": num_heads, "window_size": window_size, "mlp_ratio": mlp_ratio, **factory}
+        self.dim = dim
         self.blocks = Stack(
             HAB(
                 dim,
@@ -286,4 +301,5 @@ class RHAG(nn.Module):
         self.conv = conv3x3(dim, dim, factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.add(x, self.conv(self.overlap(self.blocks(x))))
+        x = channels_last(x, self.dim)
+        return x + self.conv(self.overlap(self.blocks(x)))

@@ -1,6 +1,5 @@
-"""Layers take and return (B, C, H, W) and work on (B, H, W, C). Both moves here are views."""
+"""Layers take and return (B, C, H, W) and work on (B, H, W, C). The moves between them are views."""
 
-from collections.abc import Callable
 from typing import TypedDict
 
 import torch
@@ -18,6 +17,7 @@ class Factory(TypedDict):
     dtype: torch.dtype | None
 
 
+@ops.fx_leaf
 def to_tokens(x: Tensor, dim: int) -> Tensor:
     if x.ndim != 4 or x.shape[1] != dim:
         raise ValueError(f"expected a tensor of shape (B, {dim}, H, W), not {tuple(x.shape)}")
@@ -28,15 +28,15 @@ def to_map(x: Tensor) -> Tensor:
     return x.permute(0, 3, 1, 2)
 
 
-def in_bands(function: Callable[..., Tensor], *maps: Tensor, halo: int = 0) -> Tensor:
-    """`ops.in_bands` for a function of (B, C, H, W) maps."""
-
-    def of_tokens(*bands: Tensor) -> Tensor:
-        return function(*map(to_map, bands)).permute(0, 2, 3, 1)
-
-    return to_map(ops.in_bands(of_tokens, *(x.permute(0, 2, 3, 1) for x in maps), halo=halo))
-
-
 def channels_last(x: Tensor, dim: int) -> Tensor:
     """The same (B, C, H, W) map, copied only if its channels are not already last in memory."""
     return to_map(to_tokens(x, dim).contiguous())
+
+
+def split_qkv(tokens: Tensor, num_heads: int) -> tuple[Tensor, ...]:
+    """From (B, H, W, 3 C) to views of q, k and v, each (B, H, W, heads, d)."""
+    return ops.rearrange(tokens, "b h w (qkv heads d) -> b h w qkv heads d", qkv=3, heads=num_heads).unbind(3)
+
+
+def merge_heads(heads: Tensor) -> Tensor:
+    return ops.rearrange(heads, "b h w heads d -> b h w (heads d)")

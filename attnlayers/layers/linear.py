@@ -5,8 +5,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..checks import check_flags, check_int, resolve_heads
-from .layout import Device, Factory, to_map, to_tokens
-from .parts import Linear
+from .layout import Device, Factory, channels_last, merge_heads, split_qkv, to_map, to_tokens
 
 
 class LinearAttention(nn.Module):
@@ -53,15 +52,22 @@ class LinearAttention(nn.Module):
         shape, factory = (self.num_heads, num_slots, dim // self.num_heads), Factory(device=device, dtype=dtype)
         self.key_memory = nn.Parameter(torch.empty(shape, **factory))  # L1
         self.value_memory = nn.Parameter(torch.empty(shape, **factory))  # L2
-        for memory, fan_in in ((self.key_memory, shape[2]), (self.value_memory, num_slots)):
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        _, slots, width = self.key_memory.shape
+        for memory, fan_in in ((self.key_memory, width), (self.value_memory, slots)):
             nn.init.uniform_(memory, -(fan_in**-0.5), fan_in**-0.5)
 
     def weights(self, x: Tensor) -> Tensor:
         """The attention map A of a (B, C, H, W) map, shaped (B, heads, H W, S). Each row sums to one."""
-        return ops.memory_weights(_split(to_tokens(x, self.dim), self.num_heads), self.key_memory)
+        heads = ops.rearrange(to_tokens(x, self.dim), "b h w (heads d) -> b heads (h w) d", heads=self.num_heads)
+        return ops.memory_weights(heads, self.key_memory)
 
     def forward(self, x: Tensor) -> Tensor:
-        return _merge(self.weights(x).to(self.value_memory.dtype) @ self.value_memory, x)
+        x = channels_last(x, self.dim)
+        retrieved = self.weights(x).to(self.value_memory.dtype) @ self.value_memory
+        return x + to_map(ops.rearrange(retrieved, "b heads (h w) d -> b h w (heads d)", h=x.shape[2], w=x.shape[3]))
 
     def extra_repr(self) -> str:
         return f"{self.dim}, num_slots={self.key_memory.shape[1]}, num_heads={self.num_heads}"
@@ -104,22 +110,16 @@ class SelfAttention(nn.Module):
         super().__init__()
         check_flags(simplified=simplified)
         self.dim, self.num_heads = dim, resolve_heads(dim, num_heads, usual=1)
-        self.qkv = None if simplified else Linear(dim, 3 * dim, bias=False, device=device, dtype=dtype)
+        self.qkv = None if simplified else nn.Linear(dim, 3 * dim, bias=False, device=device, dtype=dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        x = channels_last(x, self.dim)
         tokens = to_tokens(x, self.dim)
-        q, k, v = [tokens.contiguous()] * 3 if self.qkv is None else self.qkv(tokens).chunk(3, -1)
-        return _merge(ops.self_attention(*(_split(each, self.num_heads) for each in (q, k, v))), x)
+        if self.qkv is None:
+            q = k = v = ops.rearrange(tokens, "b h w (heads d) -> b h w heads d", heads=self.num_heads)
+        else:
+            q, k, v = split_qkv(self.qkv(tokens), self.num_heads)
+        return x + to_map(merge_heads(ops.attention(q, k, v, ops.WHOLE, scale=1.0)))
 
     def extra_repr(self) -> str:
         return f"{self.dim}, num_heads={self.num_heads}, simplified={self.qkv is None}"
-
-
-def _split(tokens: Tensor, heads: int) -> Tensor:
-    """From (B, H, W, C) to (B, heads, H W, d)."""
-    return tokens.flatten(1, 2).unflatten(-1, (heads, -1)).transpose(1, 2)
-
-
-def _merge(heads: Tensor, x: Tensor) -> Tensor:
-    """Join (B, heads, H W, d) into a map like ``x``, and add ``x``."""
-    return ops.add(x, to_map(heads.transpose(1, 2).flatten(2).contiguous().unflatten(1, x.shape[2:])))

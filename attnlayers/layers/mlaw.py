@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from .. import ops
 from ..checks import check_choice, check_int, resolve_heads
 from .additive import AdditiveHeads
-from .layout import Device, Factory, to_map, to_tokens
-from .parts import LayerNorm2d, Linear
+from .layout import Device, Factory, channels_last, merge_heads, split_qkv, to_map, to_tokens
+from .parts import LayerNorm2d
 from .shift import FEM
 
 
@@ -20,11 +20,11 @@ class SoftmaxHeads(nn.Module):
         super().__init__()
         self.groups = groups
         self.num_heads = sum(count for count, _ in groups)
-        self.qkv = Linear(dim, 3 * dim, **factory)
+        self.qkv = nn.Linear(dim, 3 * dim, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.num_heads, -1)).unbind(-3)
-        return ops.map_heads(ops.attention, self.groups, q, k, v).flatten(-2)
+        q, k, v = split_qkv(self.qkv(x), self.num_heads)
+        return merge_heads(ops.map_heads(ops.attention, self.groups, q, k, v))
 
 
 KERNELS = {"softmax": SoftmaxHeads, "additive": AdditiveHeads}
@@ -88,15 +88,16 @@ class MLAW(nn.Module):
         check_int("window_size", window_size)
         check_choice("kernel", kernel, KERNELS)
         factory = Factory(device=device, dtype=dtype)
+        self.dim = dim
         self.head_split = split_heads(dim, num_heads, head_split)
         self.num_heads = sum(self.head_split)
         self.window_size = window_size
         groups = zip(self.head_split, (ops.ROWS, ops.COLUMNS, ops.windows(window_size)), strict=True)
         self.heads = KERNELS[kernel](dim, [(count, tiles) for count, tiles in groups if count], factory)
-        self.proj = Linear(dim, dim, **factory)
+        self.proj = nn.Linear(dim, dim, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        return to_map(self.proj(self.heads(to_tokens(x, self.proj.in_features))))
+        return to_map(self.proj(self.heads(to_tokens(x, self.dim))))
 
     def extra_repr(self) -> str:
         return f"head_split={self.head_split}, window_size={self.window_size}"
@@ -145,6 +146,7 @@ class MLAAB(nn.Module):
         check_int("window_size", window_size)
         check_choice("kernel", kernel, [*KERNELS, "none"])
         factory = Factory(device=device, dtype=dtype)
+        self.dim = dim
         self.norm1 = LayerNorm2d(dim, **factory)
         self.fem = FEM(dim, mlp_ratio=mlp_ratio, **factory)
         self.attention: MLAW | None = None
@@ -160,5 +162,6 @@ class MLAAB(nn.Module):
             )
 
     def forward(self, x: Tensor) -> Tensor:
-        x = ops.add(x, self.fem(self.norm1(x)))
-        return x if self.attention is None else ops.add(x, self.attention(self.norm2(x)))
+        x = channels_last(x, self.dim)
+        x = x + self.fem(self.norm1(x))
+        return x if self.attention is None else x + self.attention(self.norm2(x))

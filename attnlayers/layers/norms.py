@@ -23,6 +23,14 @@ class SpectralConv(nn.Conv2d):
         super().__init__(dim, out_dim, 3, padding=padding, bias=bias, **factory)
         self.register_buffer("left", torch.empty(out_dim, **factory))
         self.register_buffer("right", torch.empty(9 * dim, **factory))
+        self._reset_vectors()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if hasattr(self, "right"):  # nn.Conv2d's constructor calls this before the vectors exist
+            self._reset_vectors()
+
+    def _reset_vectors(self) -> None:
         if not self.weight.is_meta:
             for vector in (self.left, self.right):
                 vector.copy_(F.normalize(vector.normal_(), dim=0))
@@ -58,7 +66,12 @@ class Gain(nn.Module):
 
     def __init__(self, dim: int, start: float, factory: Factory) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.full((dim, 1, 1), float(start), **factory))
+        self.start = start
+        self.weight = nn.Parameter(torch.empty(dim, 1, 1, **factory))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.constant_(self.weight, self.start)
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.weight.to(x.dtype)

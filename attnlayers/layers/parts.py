@@ -6,15 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .. import ops
 from .layout import Factory, to_map, to_tokens
-
-
-class Linear(nn.Linear):
-    """``nn.Linear`` through `ops.linear`."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return ops.linear(x, self.weight, self.bias)
 
 
 class LayerNorm2d(nn.LayerNorm):

@@ -6,8 +6,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..checks import check_int, hidden_width
-from .layout import Device, channels_last, in_bands, to_map, to_tokens
-from .parts import Linear
+from .layout import Device, to_map, to_tokens
 
 
 class ShiftConv(nn.Module):
@@ -40,10 +39,11 @@ class ShiftConv(nn.Module):
         out_dim = dim if out_dim is None else out_dim
         check_int("dim", dim)
         check_int("out_dim", out_dim)
-        self.mix = Linear(dim, out_dim, device=device, dtype=dtype)
+        self.dim = dim
+        self.mix = nn.Linear(dim, out_dim, device=device, dtype=dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return to_map(self.mix(ops.shift_channels(to_tokens(x, self.mix.in_features))))
+        return to_map(self.mix(ops.shift_channels(to_tokens(x, self.dim))))
 
 
 class FEM(nn.Module):
@@ -77,5 +77,4 @@ class FEM(nn.Module):
         self.reduce = ShiftConv(hidden, dim, device=device, dtype=dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = channels_last(x, self.expand.mix.in_features)
-        return in_bands(lambda band: self.reduce(F.gelu(self.expand(band))), x, halo=2)
+        return self.reduce(F.gelu(self.expand(x)))

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..checks import check_flags, check_int, check_number, floor, resolve_heads
-from .layout import Device, Factory, to_map, to_tokens
-from .parts import Linear, init_normal, init_transformer
+from .layout import Device, Factory, merge_heads, split_qkv, to_map, to_tokens
+from .parts import init_normal, init_transformer
 
 MAX_WINDOW = 64  # a window's bias has side^4 values a head
 
@@ -21,13 +21,12 @@ class ProjectedAttention(nn.Module):
         check_flags(projected=projected)
         self.num_heads = default_heads(dim, num_heads)
         self.in_dim = 3 * dim if projected else dim
-        self.qkv = nn.Identity() if projected else Linear(dim, 3 * dim, **factory)
-        self.proj = Linear(dim, dim, **factory)
+        self.qkv = nn.Identity() if projected else nn.Linear(dim, 3 * dim, **factory)
+        self.proj = nn.Linear(dim, dim, **factory)
         init_transformer(self)
 
-    def split(self, x: Tensor) -> tuple[Tensor, ...]:
-        """From (B, H, W, C) to q, k and v, each (B, H, W, heads, d)."""
-        return self.qkv(x).unflatten(-1, (3, self.num_heads, -1)).unbind(-3)
+    def reset_parameters(self) -> None:
+        init_transformer(self)
 
 
 def default_heads(dim: int, num_heads: int | None) -> int:
@@ -36,13 +35,24 @@ def default_heads(dim: int, num_heads: int | None) -> int:
     return resolve_heads(dim, num_heads, usual=4 if dim <= 128 else 6 if dim < 256 else dim / 32)
 
 
-def _bias_table(side: int, num_heads: int, factory: Factory) -> nn.Parameter:
-    table = nn.Parameter(torch.empty(side**2, num_heads, **factory))
-    init_normal(table, 0.02)
-    return table
+class BiasedAttention(ProjectedAttention):
+    """Attention within ``windows``, with a learned bias for each relative position."""
+
+    def set_windows(self, windows: ops.Tiles | ops.Overlapping, factory: Factory) -> None:
+        self.windows = windows
+        self.bias_table = nn.Parameter(torch.empty(ops.table_side(windows) ** 2, self.num_heads, **factory))
+        init_normal(self.bias_table, 0.02)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        init_normal(self.bias_table, 0.02)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = split_qkv(self.qkv(to_tokens(x, self.in_dim)), self.num_heads)
+        return to_map(self.proj(merge_heads(ops.attention(q, k, v, self.windows, self.bias_table))))
 
 
-class WindowAttention(ProjectedAttention):
+class WindowAttention(BiasedAttention):
     """Multi-head self-attention within M x M windows, optionally shifted.
 
     Paper: Activating More Pixels in Image Super-Resolution Transformer (arXiv 2205.04437), after Swin.
@@ -69,6 +79,8 @@ class WindowAttention(ProjectedAttention):
         torch.Size([1, 64, 30, 21])
     """
 
+    windows: ops.Tiles
+
     def __init__(
         self,
         dim: int,
@@ -84,21 +96,13 @@ class WindowAttention(ProjectedAttention):
         super().__init__(dim, num_heads, projected, factory)
         check_int("window_size", window_size, 1, MAX_WINDOW)
         check_flags(shift=shift)
-        self.windows = ops.windows(window_size, window_size // 2 if shift else 0)
-        self.bias_table = _bias_table(2 * window_size - 1, self.num_heads, factory)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return to_map(ops.in_bands_of_tiles(self._attend, to_tokens(x, self.in_dim), self.windows))
-
-    def _attend(self, x: Tensor, windows: ops.Tiles) -> Tensor:
-        q, k, v = self.split(x)
-        return self.proj(ops.attention(q, k, v, windows, self.bias_table).flatten(-2))
+        self.set_windows(ops.windows(window_size, window_size // 2 if shift else 0), factory)
 
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, window_size={self.windows.height}, shift={self.windows.top > 0}"
 
 
-class OCA(ProjectedAttention):
+class OCA(BiasedAttention):
     """Overlapping cross-attention: each window's queries see a larger window of keys.
 
     Paper: Activating More Pixels in Image Super-Resolution Transformer (arXiv 2205.04437).
@@ -123,6 +127,8 @@ class OCA(ProjectedAttention):
         torch.Size([1, 64, 30, 21])
     """
 
+    windows: ops.Overlapping
+
     def __init__(
         self,
         dim: int,
@@ -143,12 +149,7 @@ class OCA(ProjectedAttention):
             raise ValueError(
                 f"overlap_ratio={overlap_ratio} widens window_size={window_size} by an odd {extra}; use {near}"
             )
-        self.windows = ops.Overlapping(window_size, extra // 2)
-        self.bias_table = _bias_table(2 * window_size + extra - 1, self.num_heads, factory)
-
-    def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.split(to_tokens(x, self.in_dim))
-        return to_map(self.proj(ops.attention(q, k, v, self.windows, self.bias_table).flatten(-2)))
+        self.set_windows(ops.Overlapping(window_size, extra // 2), factory)
 
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, window_size={self.windows.size}, reach={self.windows.reach}"

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from ..layers.atd import ATDBlock
 from ..layers.layout import Device, Factory
@@ -20,6 +19,8 @@ class ATD(Transformer):
         >>> ATD(scale=2, dim=24, depths=[2])(torch.rand(1, 3, 10, 13)).shape
         torch.Size([1, 3, 20, 26])
     """
+
+    padding_repeats_edge = True
 
     def __init__(
         self,
@@ -66,8 +67,3 @@ class ATD(Transformer):
         ]
         frame = {"upsampler": upsampler, "subtract_mean": subtract_mean, "img_range": img_range}
         super().__init__(blocks, factory, scale=scale, in_chans=in_chans, **layout, **block, **frame)
-
-    def mirrored(self, positions: Tensor, length: int) -> Tensor:
-        """Mirror about the edge, so that the last pixel repeats."""
-        folded = positions % positions.new_full((), 2 * length)  # ONNX export takes no symbolic number here
-        return torch.minimum(folded, 2 * length - 1 - folded)

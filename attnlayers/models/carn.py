@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from ..checks import check_divides, check_flags, check_int
 from ..layers.cascade import CascadingBlock, EfficientResidualBlock, ResidualBlock
-from ..layers.layout import Device, Factory, channels_last, in_bands
-from ..layers.parts import Stack
-from .network import MAX_SCALE, Network, Tiling, mean_colour
-from .upsamplers import ImageConv, ShuffleRounds
+from ..layers.layout import Device, Factory, channels_last
+from ..layers.parts import Stack, conv3x3
+from .network import MAX_SCALE, Network, Tiling, check_image, mean_colour
+from .upsamplers import ShuffleRounds, in_full_precision
 
 
 class CARN(Network):
@@ -79,12 +79,12 @@ class CARN(Network):
         factory = Factory(device=device, dtype=dtype)
         unit = partial(EfficientResidualBlock, groups=groups) if efficient else ResidualBlock
         block = partial(CascadingBlock, unit=unit, depth=depth, shared=shared, cascade=local_cascade)
-        self.head = ImageConv(in_chans, dim, factory)
+        self.head = conv3x3(in_chans, dim, factory)
         self.body = CascadingBlock(dim, unit=block, depth=depth, cascade=global_cascade, **factory)
         self.upsamplers = nn.ModuleDict(
             {f"x{each}": ShuffleRounds(dim, each, factory, groups, relu=True) for each in self.settings["scales"]}
         )
-        self.tail = ImageConv(dim, in_chans, factory)
+        self.tail = conv3x3(dim, in_chans, factory)
 
     def block_stacks(self) -> list[Stack]:
         return [self.body.units]  # whole cascades, since their fusions keep more memory than their units
@@ -97,11 +97,15 @@ class CARN(Network):
 
     def forward(self, image: Tensor, scale: int | None = None) -> Tensor:
         scale = self.scale if scale is None else scale
-        self.check_image(image)
+        check_image(image, self.in_chans)
         self._check_scale(scale)
-        mean, upsampler = mean_colour(image), self.upsamplers[f"x{scale}"]
-        features = self.body(self.head(channels_last(image - mean, self.in_chans)))
-        return (in_bands(lambda band: self.tail(upsampler(band)), features, halo=2) + mean).contiguous()
+        mean = mean_colour(image)
+        features = self.body(in_full_precision(self.head, channels_last(image - mean, self.in_chans)))
+        return (self.reconstruct(features, scale) + mean).contiguous()
+
+    def reconstruct(self, features: Tensor, scale: int) -> Tensor:
+        """The centred image, from the features."""
+        return in_full_precision(self.tail, self.upsamplers[f"x{scale}"](features))
 
     def _check_scale(self, scale: int) -> None:
         if scale not in self.settings["scales"]:

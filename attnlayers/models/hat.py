@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from ..checks import check_number
 from ..layers.hat import RHAG
@@ -32,6 +31,8 @@ class HAT(Transformer):
         >>> HAT(scale=2, dim=24, depths=[2])(torch.rand(1, 3, 10, 13)).shape
         torch.Size([1, 3, 20, 26])
     """
+
+    padding_repeats_edge = False
 
     def __init__(
         self,
@@ -89,8 +90,3 @@ class HAT(Transformer):
         super().__init__(
             groups, factory, scale=scale, in_chans=in_chans, **layout, **group, drop_path=drop_path, **frame
         )
-
-    def mirrored(self, positions: Tensor, length: int) -> Tensor:
-        """Reflect about the last pixel; or repeat it, where the image is too small for the official code."""
-        reflected = torch.minimum(positions, 2 * (length - 1) - positions)
-        return torch.where(reflected[-1] >= 0, reflected, positions.clamp(max=length - 1))

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from ..checks import check_int
 from ..layers.layout import Device, Factory, channels_last
 from ..layers.mlaw import MLAAB, split_heads
-from ..layers.parts import Stack
-from .network import MAX_DEPTH, Network, Tiling
-from .upsamplers import DirectUpsampler, ImageConv
+from ..layers.parts import Stack, conv3x3
+from .network import MAX_DEPTH, Network, Tiling, check_image
+from .upsamplers import in_full_precision
 
 
 class MLAAN(Network):
@@ -66,9 +66,9 @@ class MLAAN(Network):
         super().__init__(scale=scale, in_chans=in_chans, depth=depth, **block)
         factory = Factory(device=device, dtype=dtype)
         blocks = [MLAAB(**block, **factory) for _ in range(depth)]
-        self.head = ImageConv(in_chans, dim, factory)
+        self.head = conv3x3(in_chans, dim, factory)
         self.blocks = Stack(blocks)
-        self.tail = DirectUpsampler(dim, in_chans, scale, factory)
+        self.tail = conv3x3(dim, in_chans * scale**2, factory)
 
         # Start close to bicubic, with blocks close to the identity.
         _shrink(self.tail, 0.02)
@@ -78,14 +78,14 @@ class MLAAN(Network):
                 _shrink(each.attention.proj, 0.1)
 
     def tiling(self) -> Tiling:
-        floats = int(self.settings["dim"] * (26 + 3 * self.settings["mlp_ratio"])) + 4 * self.tail.out_channels
+        floats = int(self.settings["dim"] * (26 + 3 * self.settings["mlp_ratio"])) + 4 * self.in_chans * self.scale**2
         return Tiling(256, self.settings["window_size"], overlap=24, margin=4, floats_per_pixel=floats)
 
     def forward(self, image: Tensor) -> Tensor:
-        self.check_image(image)
-        shallow = self.head(channels_last(image - 0.5, self.in_chans))
+        check_image(image, self.in_chans)
+        shallow = in_full_precision(self.head, channels_last(image - 0.5, self.in_chans))
         base = F.interpolate(image.to(shallow.dtype).contiguous(), scale_factor=self.scale, mode="bicubic")
-        return base + self.tail(self.blocks(shallow) + shallow)
+        return base + F.pixel_shuffle(in_full_precision(self.tail, self.blocks(shallow) + shallow), self.scale)
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..checks import check_int
 from ..layers.parts import Stack
+from ..ops import fx_leaf
 from .base import Model
 
 MAX_SCALE = 16
@@ -51,11 +52,13 @@ class Network(Model):
     def tiling(self) -> Tiling:
         raise NotImplementedError
 
-    def check_image(self, image: Tensor) -> None:
-        if image.ndim != 4 or image.shape[1] != self.in_chans or 0 in image.shape[2:]:
-            raise ValueError(f"expected images of shape (B, {self.in_chans}, H, W), not {tuple(image.shape)}")
-        if not image.is_floating_point():
-            raise ValueError(f"expected floating-point images in [0, 1], not {image.dtype}")
+
+@fx_leaf
+def check_image(image: Tensor, in_chans: int) -> None:
+    if image.ndim != 4 or image.shape[1] != in_chans or 0 in image.shape[2:]:
+        raise ValueError(f"expected images of shape (B, {in_chans}, H, W), not {tuple(image.shape)}")
+    if not image.is_floating_point():
+        raise ValueError(f"expected floating-point images in [0, 1], not {image.dtype}")
 
 
 def as_network(model: Any, name: object = "this model") -> Network:
@@ -65,6 +68,7 @@ def as_network(model: Any, name: object = "this model") -> Network:
     return model
 
 
+@fx_leaf
 def mean_colour(image: Tensor) -> Tensor | float:
     """What the official networks subtract: DIV2K's mean, rounded to float32, from RGB images alone."""
     if image.shape[1] != 3:

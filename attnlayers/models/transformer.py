@@ -1,17 +1,19 @@
 """The frame that HAT and ATD share: padding, head, groups of blocks, long skip and tail."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..checks import check_choice, check_flags, check_int, check_number
 from ..layers.layout import Factory, channels_last
 from ..layers.parts import LayerNorm2d, conv3x3
 from ..layers.window import default_heads
-from .network import MAX_DEPTH, Network, Tiling, mean_colour
-from .upsamplers import ClassicalUpsampler, DirectUpsampler, ImageConv
+from ..ops import fx_leaf
+from .network import MAX_DEPTH, Network, Tiling, check_image, mean_colour
+from .upsamplers import ClassicalUpsampler, in_full_precision
 
 UPSAMPLERS = ("classical", "direct", "residual")
 
@@ -32,6 +34,8 @@ def per_group(dim: int, depths: Sequence[int], num_heads: int | Sequence[int] | 
 class Transformer(Network):
     """``s = conv3x3(image);  out = tail(conv3x3(LN(groups(LN(s)))) + s)``, on the padded, centred image."""
 
+    padding_repeats_edge: bool
+
     def __init__(self, groups: Iterable[nn.Module], factory: Factory, **settings: Any) -> None:
         super().__init__(**settings)
         dim, upsampler = settings["dim"], settings["upsampler"]
@@ -40,17 +44,16 @@ class Transformer(Network):
         check_flags(subtract_mean=settings["subtract_mean"])
         if upsampler == "residual" and self.scale != 1:
             raise ValueError(f"upsampler='residual' does not enlarge, so it needs scale=1, not {self.scale}")
-        self.head = ImageConv(self.in_chans, dim, factory)
+        self.head = conv3x3(self.in_chans, dim, factory)
         self.norm_in = LayerNorm2d(dim, **factory)
         self.groups = nn.Sequential(*groups)
         self.norm_out = LayerNorm2d(dim, **factory)
         self.conv = conv3x3(dim, dim, factory)
-        tail: Callable[..., nn.Module] = ClassicalUpsampler if upsampler == "classical" else DirectUpsampler
-        self.tail = tail(dim, self.in_chans, self.scale, factory)
-
-    def mirrored(self, positions: Tensor, length: int) -> Tensor:
-        """For positions along a padded axis, the image's positions that fill them."""
-        raise NotImplementedError
+        self.tail: nn.Module
+        if upsampler == "classical":
+            self.tail = ClassicalUpsampler(dim, self.in_chans, self.scale, factory)
+        else:
+            self.tail = conv3x3(dim, self.in_chans * self.scale**2, factory)
 
     def tiling(self) -> Tiling:
         dim, window = self.settings["dim"], self.settings["window_size"]
@@ -58,19 +61,38 @@ class Transformer(Network):
         return Tiling(256, window, overlap=32, margin=8, floats_per_pixel=floats + 24 * self.scale**2)
 
     def forward(self, image: Tensor) -> Tensor:
-        self.check_image(image)
-        height, width = image.shape[2:]
+        check_image(image, self.in_chans)
+        height, width = image.shape[2], image.shape[3]
         mean = mean_colour(image) if self.settings["subtract_mean"] else 0.0
-        x = (self._padded(image) - mean) * self.settings["img_range"]
-        shallow = self.head(channels_last(x, self.in_chans))
-        out = self.tail(self.conv(self.norm_out(self.groups(self.norm_in(shallow)))) + shallow)
+        x = (_pad_to_windows(image, self.settings["window_size"], self.padding_repeats_edge) - mean) * self.settings["img_range"]
+        shallow = in_full_precision(self.head, channels_last(x, self.in_chans))
+        features = self.conv(self.norm_out(self.groups(self.norm_in(shallow)))) + shallow
+        if self.settings["upsampler"] == "classical":
+            out = self.tail(features)
+        else:
+            out = F.pixel_shuffle(in_full_precision(self.tail, features), self.scale)
         if self.settings["upsampler"] == "residual":
             out = out + x
         return (out[..., : height * self.scale, : width * self.scale] / self.settings["img_range"] + mean).contiguous()
 
-    def _padded(self, image: Tensor) -> Tensor:
-        for axis in (2, 3):
-            length, window = image.shape[axis], self.settings["window_size"]
-            positions = torch.arange((length + window - 1) // window * window, device=image.device)
-            image = image.index_select(axis, self.mirrored(positions, length))
-        return image
+
+@fx_leaf
+def _pad_to_windows(image: Tensor, window: int, repeat_edge: bool) -> Tensor:
+    """Mirror the image at its bottom and right, up to whole windows, as the official networks do."""
+    for axis in (2, 3):
+        length = image.shape[axis]
+        positions = torch.arange((length + window - 1) // window * window, device=image.device)
+        image = image.index_select(axis, (_mirror if repeat_edge else _reflect)(positions, length))
+    return image
+
+
+def _mirror(positions: Tensor, length: int) -> Tensor:
+    """Mirror about the edge, so that the last pixel repeats."""
+    folded = positions % positions.new_full((), 2 * length)  # ONNX export takes no symbolic number here
+    return torch.minimum(folded, 2 * length - 1 - folded)
+
+
+def _reflect(positions: Tensor, length: int) -> Tensor:
+    """Reflect about the last pixel; or repeat it, where the image is too small for the official code."""
+    reflected = torch.minimum(positions, 2 * (length - 1) - positions)
+    return torch.where(reflected[-1] >= 0, reflected, positions.clamp(max=length - 1))

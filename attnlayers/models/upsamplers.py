@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..layers.layout import Factory, in_bands
+from ..layers.layout import Factory
 from ..layers.parts import conv3x3
 from ..ops import without_autocast
 
@@ -24,30 +24,14 @@ class ShuffleRounds(nn.ModuleList):
 
     def forward(self, x: Tensor) -> Tensor:
         for conv, factor in zip(self, self.factors, strict=True):
-            x = F.pixel_shuffle(conv(x).relu_() if self.relu else conv(x), factor)
+            x = F.pixel_shuffle(conv(x).relu() if self.relu else conv(x), factor)
         return x
 
 
-class ImageConv(nn.Conv2d):
-    """A 3x3 convolution to or from pixel values, exempt from autocast: bfloat16 would band gradients."""
-
-    def __init__(self, dim: int, out_dim: int, factory: Factory) -> None:
-        super().__init__(dim, out_dim, 3, padding=1, **factory)
-
-    def forward(self, x: Tensor) -> Tensor:
-        with without_autocast(x):
-            return super().forward(x.to(self.weight.dtype))
-
-
-class DirectUpsampler(ImageConv):
-    """The light tail: one convolution and one pixel shuffle."""
-
-    def __init__(self, dim: int, out_chans: int, scale: int, factory: Factory) -> None:
-        super().__init__(dim, out_chans * scale**2, factory)
-        self.scale = scale
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.pixel_shuffle(super().forward(x), self.scale)
+def in_full_precision(conv: nn.Module, x: Tensor) -> Tensor:
+    """Apply a convolution to or from pixel values, exempt from autocast: bfloat16 would band smooth gradients."""
+    with without_autocast(x):
+        return conv(x.to(next(conv.parameters(), x).dtype))
 
 
 class ClassicalUpsampler(nn.Module):
@@ -57,7 +41,11 @@ class ClassicalUpsampler(nn.Module):
         super().__init__()
         self.narrow = conv3x3(dim, width, factory)
         self.rounds = ShuffleRounds(width, scale, factory)
-        self.image = ImageConv(width, out_chans, factory)
+        self.image = conv3x3(width, out_chans, factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        return in_bands(lambda band: self.image(self.rounds(band)), F.leaky_relu(self.narrow(x)), halo=2)
+        return self.reconstruct(F.leaky_relu(self.narrow(x)))
+
+    def reconstruct(self, features: Tensor) -> Tensor:
+        """The image, from the narrowed features."""
+        return in_full_precision(self.image, self.rounds(features))

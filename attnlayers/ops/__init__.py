@@ -1,9 +1,8 @@
 """Stateless attention maths on channels-last tensors: maps are (B, H, W, C), or (B, H, W, heads, d)."""
 
-from .additive import additive_context, headwise_linear
-from .attention import attention, attention_backend
-from .bands import in_bands, in_bands_of_tiles
+from .additive import headwise_linear
 from .dictionary import cosine_attention, pool_by_similarity
+from .memory import memory_weights
 from .neighbourhoods import (
     COLUMNS,
     ROWS,
@@ -13,11 +12,13 @@ from .neighbourhoods import (
     Overlapping,
     Tiles,
     map_heads,
+    table_side,
     windows,
 )
-from .pointwise import add, linear, unit_norm, without_autocast
-from .shift import shift_channels
-from .whole import memory_weights, self_attention
+from .operations import additive_context, attention, shift_channels
+from .precision import unit_norm, without_autocast
+from .seam import attention_backend
+from .tracing import fx_leaf, rearrange
 
 __all__ = [
     "COLUMNS",
@@ -27,20 +28,18 @@ __all__ = [
     "HeadGroups",
     "Overlapping",
     "Tiles",
-    "add",
     "additive_context",
     "attention",
     "attention_backend",
     "cosine_attention",
+    "fx_leaf",
     "headwise_linear",
-    "in_bands",
-    "in_bands_of_tiles",
-    "linear",
     "map_heads",
     "memory_weights",
     "pool_by_similarity",
-    "self_attention",
+    "rearrange",
     "shift_channels",
+    "table_side",
     "unit_norm",
     "windows",
     "without_autocast",

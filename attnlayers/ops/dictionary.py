@@ -2,17 +2,21 @@
 
 from torch import Tensor
 
-from .pointwise import unit_norm, widen, without_autocast
+from .precision import unit_norm, widen, without_autocast
+from .tracing import fx_leaf
 
 
+@fx_leaf
 def cosine_attention(q: Tensor, k: Tensor, temperature: Tensor) -> Tensor:
     """The softmax over entries of ``temperature * cos(q, k)``, for q (B, tokens, r) and k (B, entries, r)."""
     with without_autocast(q):  # bfloat16 would tie many entries for the argmax
-        return (unit_norm(widen(q)) @ (unit_norm(widen(k)) * widen(temperature)[:, None]).mT).softmax(-1)
+        keys = unit_norm(widen(k)) * widen(temperature)[:, None]
+        return (unit_norm(widen(q)) @ keys.transpose(-1, -2)).softmax(-1)
 
 
+@fx_leaf
 def pool_by_similarity(x: Tensor, similarity: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """``softmax over tokens of InstanceNorm(similarity^T)`` times the tokens x, (B, tokens, C)."""
     centred = widen(similarity) - widen(similarity).mean(1, keepdim=True)
     gain = weight * (centred.square().mean(1, keepdim=True) + 1e-5).rsqrt()
-    return bias.addcmul(centred, gain).softmax(1).to(x.dtype).mT @ x
+    return bias.addcmul(centred, gain).softmax(1).to(x.dtype).transpose(1, 2) @ x

@@ -20,6 +20,11 @@ class Tiles:
     top: int = 0
     left: int = 0
 
+    def __post_init__(self) -> None:
+        for size, shift in ((self.height, self.top), (self.width, self.left)):
+            if not 0 <= shift < (1 if size is None else size):
+                raise ValueError(f"{self} needs sides of at least 1, and must move by less than a side")
+
 
 @dataclass(frozen=True)
 class Overlapping:
@@ -31,6 +36,10 @@ class Overlapping:
     size: int
     reach: int
 
+    def __post_init__(self) -> None:
+        if self.size < 1 or self.reach < 0:
+            raise ValueError(f"{self} needs a size of at least 1, and a reach of at least 0")
+
 
 @dataclass(frozen=True)
 class Categories:
@@ -41,6 +50,10 @@ class Categories:
 
     labels: Tensor
     size: int
+
+    def __post_init__(self) -> None:
+        if self.size < 1:
+            raise ValueError(f"categories need a size of at least 1, not {self.size}")
 
     def order(self) -> Tensor:
         """The positions in sorted order. The keys are distinct, so any sort gives the stable order."""
@@ -57,6 +70,17 @@ WHOLE = Tiles(None, None)
 
 def windows(size: int, shift: int = 0) -> Tiles:
     return Tiles(size, size, shift, shift)
+
+
+def table_side(neighbourhood: Neighbourhood) -> int:
+    """How many relative positions a query and a key can have along one axis. A bias table has its square as rows."""
+    if isinstance(neighbourhood, Overlapping):
+        return 2 * (neighbourhood.size + neighbourhood.reach) - 1
+    if isinstance(neighbourhood, Categories):
+        raise ValueError("a bias table needs square windows, and categories have no positions")
+    if neighbourhood.height is None or neighbourhood.height != neighbourhood.width:
+        raise ValueError(f"a bias table needs square windows, not {neighbourhood}")
+    return 2 * neighbourhood.height - 1
 
 
 HeadGroups = Sequence[tuple[int, Tiles]]

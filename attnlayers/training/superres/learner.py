@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor
 
+from ...fused.twin import fuse, trains_natively
 from ...models.network import Network
 from ..run import seed_step
 from ..schemas import Loss, SuperresRecipe
@@ -26,8 +27,9 @@ class SuperresLearner:
         model.set_grad_checkpointing(recipe.checkpointing)
         if recipe.compile:
             for block in model.repeated_blocks():  # the blocks are alike, so one compilation serves all
-                block.compile(dynamic=False)
-        self.distributed = accelerator.prepare_model(model)
+                if not trains_natively(block):
+                    block.compile(dynamic=False)
+        self.distributed = accelerator.prepare_model(fuse(model))
 
     def step(self, inputs: Tensor, targets: Tensor, loss_kind: Loss, step: int, rate: float) -> float:
         """Learn from a batch, at this multiple of the learning rate, and return the loss."""

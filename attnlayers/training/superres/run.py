@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...analysis.figures import draw_comparison, draw_curve
 from ...analysis.metrics import psnr
+from ...fused.twin import fuse
 from ...imaging.bicubic import enlarge
 from ...pretrained.loading import from_pretrained
 from ...pretrained.saved import config_of, empty_model, fill, save_pretrained
@@ -120,7 +121,7 @@ class SuperresRun(Run[SuperresRecipe]):
             step()  # compiles
             per_step += fraction * median(_seconds(step) for _ in range(5))
         self.learner.load(start)
-        per_step += _seconds(self._score, self.learner.average) / self.recipe.validate_every
+        per_step += _seconds(self._score, fuse(self.learner.average)) / self.recipe.validate_every
         return broadcast_object_list([max(1, int(seconds / per_step))])[0]
 
     @torch.no_grad()
@@ -131,7 +132,7 @@ class SuperresRun(Run[SuperresRecipe]):
 
     def _validate(self) -> None:
         if self.main:
-            self.record.scores.append(Score.of(self.record.step, self._score(self.learner.average)))
+            self.record.scores.append(Score.of(self.record.step, self._score(fuse(self.learner.average))))
             self.checkpoint()
             self.reporter.score(self.record.scores[-1], "validation", "on the validation images")
 

@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...checks import check_choice
 from ...models.network import Network, as_network
-from ...models.upsamplers import DirectUpsampler
 from ...models.variants import create_model
 from ...pretrained.loading import from_pretrained
 from ..schemas import SuperresRecipe
@@ -41,15 +40,15 @@ def starting_model(recipe: SuperresRecipe, say: Callable[[str], object]) -> Netw
 def _resampled_tail(source: Network, model: Network) -> dict[str, Tensor]:
     """A light tail for another scale: each new subpixel's filter is the mean of those that it overlaps."""
     old, new = source.tail, model.tail
-    if not isinstance(old, DirectUpsampler) or not isinstance(new, DirectUpsampler) or old.scale == new.scale:
+    if not isinstance(old, nn.Conv2d) or not isinstance(new, nn.Conv2d) or old.out_channels == new.out_channels:
         return {}
     if (old.in_channels, source.in_chans) != (new.in_channels, model.in_chans):
         return {}
-    fine = torch.eye(old.scale).repeat_interleave(new.scale, 1)
-    overlaps = F.avg_pool1d(fine, old.scale)  # (old, new)
+    fine = torch.eye(source.scale).repeat_interleave(model.scale, 1)
+    overlaps = F.avg_pool1d(fine, source.scale)  # (old, new)
     return {
         f"tail.{name}": torch.einsum(
-            "cij...,ik,jl->ckl...", x.unflatten(0, (-1, old.scale, old.scale)), overlaps, overlaps
+            "cij...,ik,jl->ckl...", x.unflatten(0, (-1, source.scale, source.scale)), overlaps, overlaps
         ).flatten(0, 2)
         for name, x in old.state_dict().items()
     }

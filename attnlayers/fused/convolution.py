@@ -1,0 +1,64 @@
+"""The 3x3 convolution, by Winograd's method. csrc/convolution.cpp describes the kernel."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..layers.layout import to_map, to_tokens
+from ..ops.backends.native import library
+from ..ops.backends.native.arguments import Named, as_maps, dense, maps, sizes
+from ..ops.backends.native.operators import register
+from . import pool
+from .stock import Twin, is_ordinary
+
+_FEWEST_CHANNELS = 32  # with fewer, the transforms cost more than they save
+
+
+class FusedConv2d(Twin, nn.Conv2d):
+    """It computes in float32 under autocast too."""
+
+    @classmethod
+    def can_replace(cls, block: Any) -> bool:
+        wide = min(block.in_channels, block.out_channels) >= _FEWEST_CHANNELS
+        return wide and block.kernel_size == (3, 3) and block.groups == 1 and is_ordinary(block) and super().can_replace(block)
+
+    def forward(self, x: Tensor) -> Tensor:
+        shapes = {"weight": (self.out_channels, self.in_channels, 3, 3), "bias": (self.out_channels,)}
+        weights = self.weights_for(x, self.in_channels, shapes) if self.may_use_kernels(x) else None
+        if weights is None:
+            return nn.Conv2d.forward(self, x)
+        return to_map(_convolution(to_tokens(x, self.in_channels), *weights))
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor, norm: Named | None = None, gelu: bool = False) -> Tensor:
+    """The convolution of a (B, H, W, C) map, optionally after a layer norm and before a GELU.
+
+    ``norm`` holds the checked arguments ``norm.weight``, ``norm.bias`` and ``norm.eps``.
+    """
+    inputs, outputs = x.shape[3], len(weight)
+    out = pool.empty((*x.shape[:3], outputs), x)
+    arguments = {
+        **sizes(x),
+        **maps("x", as_maps(x), x.shape),
+        **maps("out", out, out.shape),
+        **dense("weight", weight.contiguous(), (outputs, inputs, 3, 3)),
+        **dense("bias", bias.contiguous(), (outputs,)),
+        **(norm or {}),
+        "inputs": inputs,
+        "outputs": outputs,
+        "gelu": gelu,
+    }
+    library.run("convolution", arguments, bf16=False)
+    return out
+
+
+def _run(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return convolve(x, weight, bias)
+
+
+_convolution = register(
+    "convolution",
+    _run,
+    fake=lambda x, weight, bias: x.new_empty(*x.shape[:3], weight.shape[0]),
+    multiply_adds=lambda x, weight, bias: x.shape[:3].numel() * weight.numel(),
+)

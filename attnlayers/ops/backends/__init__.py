@@ -1,0 +1,1 @@
+"""The ways to compute the operations. `ops.seam` chooses among them."""

@@ -1,0 +1,71 @@
+"""Additive attention and the shift in PyTorch code that copies as little as it can, on any device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..neighbourhoods import Tiles, map_tiles
+from ..precision import widen
+from ..tracing import is_transforming
+
+_WITHIN_TILE = (2, 4)
+
+
+def additive_context(q: Tensor, k: Tensor, logits: Tensor, neighbourhood: Tiles) -> Tensor:
+    """As `ops.additive_context`, by reductions and broadcasts over views of the maps."""
+    return map_tiles(_context_of_tiles, neighbourhood, q, k, logits)
+
+
+def _context_of_tiles(q: Tensor, k: Tensor, logits: Tensor) -> Tensor:
+    logits = widen(logits)
+    weights = (logits - logits.detach().amax(_WITHIN_TILE, keepdim=True)).exp()
+    summary = (weights * q).sum(_WITHIN_TILE, keepdim=True) / weights.sum(_WITHIN_TILE, keepdim=True)
+    return k * summary.to(k.dtype)
+
+
+def shift_obstacle(x: Tensor) -> str | None:
+    return "its shift does not run under torch.func's transforms" if is_transforming() else None
+
+
+def shift_channels(x: Tensor) -> Tensor:
+    """As `ops.shift_channels`."""
+    if x.is_cpu and torch.compiler.is_compiling():
+        return _opaque_shift(x, False)
+    return _Shift.apply(x, False)
+
+
+def _shift(x: Tensor, reverse: bool) -> Tensor:
+    group = x.shape[-1] // 5
+    out = x.clone(memory_format=torch.contiguous_format)
+    for index, (axis, towards_start) in enumerate([(2, True), (2, False), (1, True), (1, False)]):
+        source, target = (t.narrow(3, index * group, group) for t in (x, out))
+        kept, skip = x.shape[axis] - 1, int(towards_start != reverse)
+        target.narrow(axis, 1 - skip, kept).copy_(source.narrow(axis, skip, kept))
+        target.narrow(axis, skip * kept, 1).zero_()
+    return out
+
+
+class _Shift(torch.autograd.Function):
+    """The shift's transpose is the reverse shift, far cheaper than autograd's way back through slices."""
+
+    @staticmethod
+    def forward(x: Tensor, reverse: bool) -> Tensor:
+        return _shift(x, reverse)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, bool], output: Tensor) -> None:
+        ctx.reverse = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return _Shift.apply(grads[0], not ctx.reverse), None
+
+
+# Inductor's CPU code for the shift is scalar, and so is all that it fuses with. A compiled FEM is
+# nearly three times faster when the compiler cannot look inside.
+_opaque_shift = torch.library.custom_op("attnlayers::shift", _shift, mutates_args=())
+_opaque_shift.register_fake(lambda x, reverse: x.new_empty(x.shape))
+_opaque_shift.register_autograd(
+    lambda ctx, grad: (_opaque_shift(grad, not ctx.reverse), None), setup_context=_Shift.setup_context
+)

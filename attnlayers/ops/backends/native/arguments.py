@@ -1,0 +1,73 @@
+"""Tensors and neighbourhoods as the kernels' arguments. Every tensor is checked here before its address crosses over."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...neighbourhoods import Categories, Neighbourhood, Overlapping
+
+Named = dict[str, Tensor | float | None]
+
+
+def dense(name: str, tensor: Tensor | None, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Named:
+    """A contiguous tensor, such as a parameter. None gives no argument."""
+    if tensor is None:
+        return {}
+    _check(name, tensor, shape, dtype)
+    if not tensor.is_contiguous():
+        raise ValueError(f"{name} must be contiguous, and its strides are {tensor.stride()}")
+    return {name: tensor}
+
+
+def maps(name: str, tensor: Tensor | None, shape: Sequence[int]) -> Named:
+    """A batch of channels-last maps, (B, H, W, C), laid out as `as_maps` leaves them. None gives no argument."""
+    if tensor is None:
+        return {}
+    _check(name, tensor, shape, torch.float32)
+    if not _has_even_tokens(tensor):
+        raise ValueError(f"{name} must have evenly spaced tokens, and its strides are {tensor.stride()}")
+    return {name: tensor, f"{name}.sample_step": tensor.stride(0), f"{name}.token_step": _token_step(tensor)}
+
+
+def as_maps(tensor: Tensor) -> Tensor:
+    """(B, H, W, ...) as float32 (B, H, W, C). It is a view if it can be, as for a slice of the channels."""
+    tensor = tensor.flatten(3).float()
+    return tensor if _has_even_tokens(tensor) else tensor.contiguous()
+
+
+def sizes(x: Tensor) -> Named:
+    batch, height, width = x.shape[:3]
+    return {"batch": batch, "height": height, "width": width}
+
+
+def geometry(neighbourhood: Neighbourhood, x: Tensor) -> Named:
+    """What the class Neighbourhood of csrc/neighbourhoods.h reads, for a (B, H, W, ...) map."""
+    batch, height, width = x.shape[:3]
+    if isinstance(neighbourhood, Categories):
+        labels = neighbourhood.labels
+        if labels.numel() and labels.min() >= 0 and labels.max() < 2**15:
+            labels = labels.short()  # narrow integers sort several times faster
+        order = labels.contiguous().argsort(dim=1, stable=True)
+        return dense("order", order, (batch, height * width), torch.int64) | {"group_size": neighbourhood.size}
+    if isinstance(neighbourhood, Overlapping):
+        size = neighbourhood.size
+        return {"tile_height": size, "tile_width": size, "top": 0, "left": 0, "reach": neighbourhood.reach}
+    tile = {"tile_height": neighbourhood.height or height, "tile_width": neighbourhood.width or width}
+    return {**tile, "top": neighbourhood.top, "left": neighbourhood.left}
+
+
+def _check(name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype) -> None:
+    if not tensor.is_cpu or tensor.dtype != dtype or tensor.shape != tuple(shape):
+        found = f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}"
+        raise ValueError(f"{name} must be {dtype} {tuple(shape)} on the CPU, not {found}")
+
+
+def _token_step(tensor: Tensor) -> int:
+    return tensor.stride(2 if tensor.shape[2] > 1 else 1)
+
+
+def _has_even_tokens(tensor: Tensor) -> bool:
+    """Whether channels lie side by side, and each token is one step after the last. An axis of one has any stride."""
+    _, height, width, channels = tensor.shape
+    return (channels == 1 or tensor.stride(3) == 1) and (height == 1 or tensor.stride(1) == width * _token_step(tensor))

@@ -1,0 +1,119 @@
+// A HAB or an OCAB, one window at a time, so that only the block's input and output pass through main memory:
+//
+//   x = x + proj(attention(qkv(norm(x)))) + gate convolved
+//   x = x + fc2(GELU(fc1(norm(x))))
+//
+// `convolved` is the result of the CAB's convolutions, and `gate` its factor for each sample and channel.
+#include "attention.h"
+#include "kernels.h"
+#include "modules.h"
+
+namespace {
+
+struct HatBlock {
+  explicit HatBlock(const Call& call)
+      : channels(call.integer("channels")),
+        hidden(call.integer("hidden")),
+        heads(call.integer("heads")),
+        input(call, "x"),
+        output(call, "out"),
+        convolved(call.has("convolved") ? Maps(call, "convolved") : Maps()),
+        gate(call.has("gate") ? call.floats("gate") : nullptr),
+        windows(call),
+        bias(call, "attention.bias_table", windows, heads),
+        norm(call, "norm", channels),
+        mlp_norm(call, "feed_forward.norm", channels),
+        query(call, "attention.qkv", channels, channels, call.bf16),
+        key_value(call, "attention.qkv", channels, 2 * channels, call.bf16, channels),
+        proj(call, "attention.proj", channels, channels, call.bf16),
+        fc1(call, "feed_forward.mlp.fc1", channels, hidden, call.bf16),
+        fc2(call, "feed_forward.mlp.fc2", hidden, channels, call.bf16) {}
+
+  Index channels, hidden, heads;
+  Maps input, output, convolved;
+  const float* gate;
+  Neighbourhood windows;
+  BiasTable bias;
+  LayerNorm norm, mlp_norm;
+  Linear query, key_value, proj, fc1, fc2;
+};
+
+constexpr Index kPixelsAtOnce = 64;  // in the steps that treat each pixel alone
+
+class Worker {
+ public:
+  Worker(const HatBlock& block, bool bf16)
+      : block_(block),
+        channels_(block.channels),
+        attention_(block.heads, channels_ / block.heads, 1 / std::sqrt(float(channels_ / block.heads)), block.bias, bf16),
+        queries_(channels_, block.windows.most_queries()),
+        keys_and_values_(2 * channels_, block.windows.most_keys()),
+        residual_(channels_, kPixelsAtOnce),
+        narrow_(channels_, kPixelsAtOnce),
+        wide_(block.hidden, kPixelsAtOnce) {}
+
+  void run(Index window) {
+    block_.windows.fill(window, group_);
+    const Index queries = group_.queries.size(), keys = group_.keys.size();
+    const bool overlapping = block_.windows.overlapping;
+    for (Index first = 0; first < keys; first += kPixelsAtOnce) {
+      const Index count = normalise(group_.keys, first);
+      block_.key_value.apply(narrow_, count, keys_and_values_.from(0, first));
+      if (!overlapping) block_.query.apply(narrow_, count, queries_.from(0, first));
+    }
+    for (Index first = 0; overlapping && first < queries; first += kPixelsAtOnce) {
+      block_.query.apply(narrow_, normalise(group_.queries, first), queries_.from(0, first));
+    }
+    for (Index key = 0; key < keys; ++key) {  // keys and values outside the map are zero
+      for (Index row = 0; group_.keys[key] < 0 && row < 2 * channels_; ++row) keys_and_values_.row(row)[key] = 0;
+    }
+    attention_.attend(group_, 0, queries, {queries_, keys_and_values_, keys_and_values_.from(channels_), queries_});
+    for (Index first = 0; first < queries; first += kPixelsAtOnce) finish(first, std::min(kPixelsAtOnce, queries - first));
+  }
+
+ private:
+  // Fills narrow_ with the normalised input at the next positions, and returns their number.
+  Index normalise(const std::vector<Index>& positions, Index first) const {
+    const Index count = std::min(kPixelsAtOnce, Index(positions.size()) - first);
+    load_tokens(block_.input.tokens(group_.sample).at(positions.data() + first), count, channels_, narrow_);
+    block_.norm.apply(narrow_, count, narrow_);
+    return count;
+  }
+
+  // All that follows the attention.
+  void finish(Index first, Index count) const {
+    const Index* positions = group_.queries.data() + first;
+    const Panel residual = residual_, narrow = narrow_;
+    load_tokens(block_.input.tokens(group_.sample).at(positions), count, channels_, residual);
+    block_.proj.apply(queries_.from(0, first), count, residual, residual);
+    if (block_.gate) {
+      load_tokens(block_.convolved.tokens(group_.sample).at(positions), count, channels_, narrow);
+      for (Index channel = 0; channel < channels_; ++channel) {
+        const float gate = block_.gate[group_.sample * channels_ + channel];
+        for (Index pixel = 0; pixel < count; pixel += kLanes) residual(channel, pixel) += gate * narrow(channel, pixel);
+      }
+    }
+    block_.mlp_norm.apply(residual, count, narrow);
+    block_.fc1.apply(narrow, count, wide_);
+    apply_gelu(wide_, block_.hidden, count, wide_);
+    block_.fc2.apply(wide_, count, residual, residual);
+    store_tokens(residual, count, channels_, block_.output.tokens(group_.sample).at(positions));
+  }
+
+  const HatBlock& block_;
+  const Index channels_;
+  GroupAttention attention_;
+  Group group_;
+  Buffer queries_, keys_and_values_, residual_, narrow_, wide_;
+};
+
+}  // namespace
+
+void hat_block(const Call& call) {
+  const HatBlock block(call);
+  Tasks windows(call.integer("batch") * block.windows.groups_per_sample());
+  call.run([&](int) {
+    Worker worker(block, call.bf16);
+    for (Index window; windows.take(window);) worker.run(window);
+  });
+}

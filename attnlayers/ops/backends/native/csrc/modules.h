@@ -1,0 +1,78 @@
+// nn.Linear and nn.LayerNorm. Each reads its parameters from the call, under the name of the PyTorch module.
+#pragma once
+
+#include <cmath>
+
+#include "call.h"
+
+struct Linear {
+  Linear() = default;
+
+  // `first_output` leaves out that many of the module's outputs.
+  Linear(const Call& call, const std::string& name, Index inputs, Index outputs, bool bf16, Index first_output = 0)
+      : weight({call.floats(name + ".weight") + first_output * inputs, outputs, inputs, inputs, 1}, bf16),
+        bias(call.floats(name + ".bias") + first_output) {}
+
+  void apply(Panel input, Index pixels, Panel out, Panel residual = {}) const {
+    multiply(weight, input, pixels, out, {bias, residual});
+  }
+
+  Factor weight;
+  const float* bias = nullptr;
+};
+
+struct LayerNorm {
+  LayerNorm() = default;
+  LayerNorm(const Call& call, const std::string& name, Index width)
+      : weight(call.floats(name + ".weight")),
+        bias(call.floats(name + ".bias")),
+        epsilon(call.real(name + ".eps")),
+        channels(width) {}
+
+  struct Moments {
+    Floats mean, inverse_deviation;
+  };
+
+  Moments moments(Panel input, Index pixel) const {
+    const float share = 1.0f / channels;
+    const Floats mean = share * sum_of(channels, [=](Index channel) { return load(input.row(channel) + pixel); });
+    const Floats variance = share * sum_of(channels, [=](Index channel) {
+      const Floats centred = input(channel, pixel) - mean;
+      return centred * centred;
+    });
+    return {mean, 1.0f / square_root(variance + epsilon)};
+  }
+
+  void apply(Panel input, Index pixels, Panel out) const {
+    for (Index pixel = 0; pixel < pixels; pixel += kLanes) {
+      const auto [mean, inverse_deviation] = moments(input, pixel);
+      for (Index channel = 0; channel < channels; ++channel) {
+        out(channel, pixel) = (input(channel, pixel) - mean) * inverse_deviation * weight[channel] + bias[channel];
+      }
+    }
+  }
+
+  // The same for one pixel whose channels lie side by side. `out` is padded with zeros to whole vectors.
+  void apply_to_token(const float* token, float* out) const {
+    Floats sums{}, squares{};
+    for (Index channel = 0; channel < channels; channel += kLanes) {
+      sums += load_at_most(token + channel, channels - channel);
+    }
+    const float mean = sum_of_lanes(sums) / channels;
+    for (Index channel = 0; channel < channels; channel += kLanes) {
+      const Index remaining = channels - channel;
+      const Floats centred = keep(load_at_most(token + channel, remaining) - mean, first_lanes(remaining));
+      squares += centred * centred;
+      store(out + channel, centred);
+    }
+    const float inverse_deviation = 1 / std::sqrt(sum_of_lanes(squares) / channels + epsilon);
+    for (Index channel = 0; channel < channels; channel += kLanes) {
+      const Floats gain = load_at_most(weight + channel, channels - channel) * inverse_deviation;
+      store(out + channel, load(out + channel) * gain + load_at_most(bias + channel, channels - channel));
+    }
+  }
+
+  const float *weight = nullptr, *bias = nullptr;
+  float epsilon = 0;
+  Index channels = 0;
+};

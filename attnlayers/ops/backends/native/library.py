@@ -1,0 +1,105 @@
+"""Choosing, loading and calling the compiled kernels. There is one library for each instruction set."""
+
+import ctypes
+import platform
+import sys
+from collections.abc import Mapping
+from importlib.resources import files
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Arguments = Mapping[str, Tensor | float | None]
+
+
+class InstructionSet(NamedTuple):
+    title: str
+    needs: tuple[str, ...]  # keys of torch.cpu.get_capabilities()
+    levels: tuple[str, ...]  # the values of torch.backends.cpu.get_cpu_capability() that allow it; none means any
+    has_bf16: bool = False
+
+
+_AVX512 = ("avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
+INSTRUCTION_SETS = {  # the best comes first
+    "amx": InstructionSet("AMX", (*_AVX512, "avx512_bf16", "amx_tile", "amx_bf16"), ("AVX512",), has_bf16=True),
+    "avx512_bf16": InstructionSet("AVX-512 BF16", (*_AVX512, "avx512_bf16"), ("AVX512",), has_bf16=True),
+    "avx512": InstructionSet("AVX-512", _AVX512, ("AVX512",)),
+    "avx2": InstructionSet("AVX2", ("avx2", "fma3"), ("AVX512", "AVX2")),
+    "neon": InstructionSet("NEON", (), ()),
+}
+_IS_ARM = platform.machine().lower() in ("aarch64", "arm64")  # every such processor has NEON
+_OUT_OF_MEMORY = 1  # a Status of csrc/interface.h
+
+
+class _Argument(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("data", ctypes.c_void_p), ("number", ctypes.c_double))
+
+
+class Library:
+    """The kernels for one instruction set."""
+
+    def __init__(self, name: str) -> None:
+        """Raises an OSError that says why, if this machine cannot run them."""
+        self.name, self.instruction_set = name, INSTRUCTION_SETS[name]
+        capabilities, level = torch.cpu.get_capabilities(), torch.backends.cpu.get_cpu_capability()
+        if (name == "neon") != _IS_ARM or not all(capabilities.get(each) for each in self.instruction_set.needs):
+            raise OSError("this processor does not have it")
+        if self.instruction_set.levels and level not in self.instruction_set.levels:
+            raise OSError(f"PyTorch is limited to {level}, for example by ATEN_CPU_CAPABILITY")
+        if name == "amx" and not torch.cpu._init_amx():
+            raise OSError("the operating system does not allow it")
+        path = files(__package__) / f"kernels-{name}.{'dll' if sys.platform == 'win32' else 'so'}"
+        if not path.is_file():
+            raise OSError("its kernels were not built; reinstall attnlayers with g++ or clang++ present")
+        self._run = ctypes.CDLL(str(path)).attnlayers_run
+        # The kernels run on PyTorch's OpenMP threads, which would otherwise spin on the cores that ours need.
+        # Where PyTorch has none, they start their own.
+        self._parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+
+    def run(self, kernel: str, arguments: Mapping[str, Tensor | float]) -> None:
+        """Call a kernel, without the GIL."""
+        entries = [
+            (name.encode(), value.data_ptr(), 0) if isinstance(value, Tensor) else (name.encode(), None, value)
+            for name, value in arguments.items()
+        ]
+        array, message = (_Argument * len(entries))(*entries), ctypes.create_string_buffer(256)
+        status = self._run(kernel.encode(), array, len(entries), self._parallel, message, len(message))
+        if status == _OUT_OF_MEMORY:
+            raise MemoryError(f"the {kernel} kernel ran out of memory")
+        if status:
+            raise RuntimeError(f"the {kernel} kernel failed: {message.value.decode()}")
+
+
+def _load_best() -> tuple[Library | None, dict[str, str]]:
+    reasons = {}
+    for name in INSTRUCTION_SETS:
+        try:
+            return Library(name), reasons
+        except OSError as error:
+            reasons[name] = str(error)
+    return None, reasons
+
+
+# The library in use, and why each better one is not.
+active, passed_over = _load_best()
+
+
+def unavailable() -> str | None:
+    """Why this installation cannot use the backend, if it cannot."""
+    if active is not None:
+        return None
+    most_basic = "neon" if _IS_ARM else "avx2"
+    return f"{INSTRUCTION_SETS[most_basic].title}: {passed_over.get(most_basic)}"
+
+
+def run(kernel: str, arguments: Arguments, bf16: bool) -> None:
+    """Call a kernel on PyTorch's number of threads. Arguments that are None are left out.
+
+    The tensors must come from `maps` or `dense`, which check them. ``bf16`` lets large products round their factors
+    to bfloat16, where the processor has such products.
+    """
+    if active is None:
+        raise RuntimeError(f"the native backend cannot run: {unavailable()}")
+    present = {name: value for name, value in arguments.items() if value is not None}
+    active.run(kernel, present | {"threads": torch.get_num_threads(), "bf16": bf16})

@@ -1,0 +1,70 @@
+"""Registering kernels with ``torch.library``, and the calls that no kernel can take."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._pytree import tree_map
+from torch.utils.flop_counter import register_flop_formula
+
+from ...tracing import is_only_mapping, is_transforming
+from .library import unavailable
+
+
+def register(
+    name: str,
+    function: Callable[..., Any],
+    *,
+    fake: Callable[..., Any],
+    multiply_adds: Callable[..., int],
+    autocast: torch.dtype = torch.float32,
+) -> Any:
+    """Make ``function`` the operator ``torch.ops.attnlayers.NAME`` on the CPU, and return that.
+
+    ``torch.library.custom_op`` would import the compiler at the first call, which takes seconds.
+
+    Args:
+        name: The operator's.
+        function: Its type annotations give the schema. It changes none of its arguments.
+        fake: Takes the same arguments, and returns empty results.
+        multiply_adds: Takes the same arguments, and counts as `count_cost` does.
+        autocast: What autocast makes of its floating-point arguments.
+    """
+    qualified = f"attnlayers::{name}"
+    torch.library.define(qualified, torch.library.infer_schema(function, mutates_args=()))
+    torch.library.impl(qualified, "cpu", function)
+    operator = getattr(torch.ops.attnlayers, name)
+    torch.library.register_fake(qualified, fake)
+    torch.library.register_autocast(qualified, "cpu", autocast)
+    torch.library.register_vmap(qualified, partial(_map_by_looping, operator))
+    register_flop_formula(operator, get_raw=True)(lambda *arguments, out_val: 2 * multiply_adds(*arguments))
+    return operator.default
+
+
+def obstacle(tensors: Iterable[Tensor], dtypes: tuple[torch.dtype, ...]) -> str | None:
+    """Why no kernel can take these tensors, if none can."""
+    for tensor in tensors:
+        if not tensor.is_cpu:
+            return f"it needs tensors on the CPU, not on {tensor.device}"
+        if tensor.dtype not in dtypes:
+            return f"it does not take {tensor.dtype}"
+        if type(tensor) not in (Tensor, nn.Parameter, FakeTensor):
+            return f"it does not take a {type(tensor).__name__}"
+        if tensor.numel() == 0:
+            return "it does not take empty tensors"
+    if torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") != torch.bfloat16:
+        return f"it does not run under autocast to {torch.get_autocast_dtype('cpu')}"
+    if is_transforming() and not is_only_mapping():
+        return "of torch.func's transforms, it runs only under vmap without gradients"
+    return unavailable()
+
+
+def _map_by_looping(operator: Any, info: Any, in_dims: Any, *arguments: Any) -> tuple[Any, Any]:
+    def one(index: int) -> Any:
+        return operator(*tree_map(lambda x, dim: x if dim is None else x.select(dim, index), arguments, in_dims))
+
+    results = tree_map(lambda *parts: torch.stack(parts), *map(one, range(info.batch_size)))
+    return results, tree_map(lambda _: 0, results)

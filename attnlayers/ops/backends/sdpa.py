@@ -1,0 +1,83 @@
+"""Softmax attention on any device: gather each neighbourhood's tokens, and call PyTorch's fused kernel."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from ..neighbourhoods import Categories, Neighbourhood, Overlapping, Tiles, map_tiles
+from ..tracing import is_transforming
+from .sdpa_call import fused_attention, pad_heads
+
+
+def obstacle(*arguments: Any) -> str | None:
+    return "it does not run under torch.func's transforms" if is_transforming() else None
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, neighbourhood: Neighbourhood, table: Tensor | None, scale: float
+) -> Tensor:
+    """As `ops.attention`."""
+    if isinstance(neighbourhood, Categories):
+        return _attend_categories(q, k, v, neighbourhood, scale)
+    if isinstance(neighbourhood, Overlapping):
+        return _attend_overlapping(q, k, v, neighbourhood, table, scale)
+    return _attend_grid(q, k, v, neighbourhood, table, scale)
+
+
+def _attend_grid(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, table: Tensor | None, scale: float) -> Tensor:
+    bias = None if table is None or tiles.height is None else _expand_bias(table.to(q.dtype), tiles.height)
+    return map_tiles(partial(_attend_tiles, bias=bias, scale=scale), tiles, q, k, v)
+
+
+def _attend_overlapping(
+    q: Tensor, k: Tensor, v: Tensor, windows: Overlapping, table: Tensor | None, scale: float
+) -> Tensor:
+    (height, width), size, reach = q.shape[1:3], windows.size, windows.reach
+    bias = None if table is None else _expand_bias(table.to(q.dtype), size + 2 * reach)
+
+    def cut(x: Tensor, margin: int) -> Tensor:
+        padded = F.pad(x, (0, 0, 0, 0, margin, margin + -width % size, margin, margin + -height % size))
+        tiles = padded.unfold(1, size + 2 * margin, size).unfold(2, size + 2 * margin, size)
+        return rearrange(tiles, "b down across heads d y x -> b down y across x heads d")
+
+    out = _attend_tiles(cut(q, 0), cut(k, reach), cut(v, reach), bias, scale)
+    return rearrange(out, "b down y across x heads d -> b (down y) (across x) heads d")[:, :height, :width]
+
+
+def _attend_categories(q: Tensor, k: Tensor, v: Tensor, categories: Categories, scale: float) -> Tensor:
+    batch, tokens = categories.labels.shape
+    size, order = min(tokens, categories.size), categories.order()
+    filled = torch.cat([order, order.flip(1)[:, : -tokens % size]], 1)
+    samples, places = (torch.arange(n, device=q.device) for n in (batch, tokens))
+    rows = (filled + samples[:, None] * tokens).flatten()
+    gathered = (pad_heads(x.flatten(0, 2).index_select(0, rows)) for x in (q, k, v))
+    groups = (rearrange(x, "(groups token) heads d -> groups heads token d", token=size) for x in gathered)
+    out = fused_attention(*groups, bias=None, scale=scale)[..., : q.shape[-1]]
+    ranks = torch.empty_like(order).scatter(1, order, places.expand_as(order))
+    back = (ranks + samples[:, None] * filled.shape[1]).flatten()
+    return rearrange(out, "groups heads token d -> (groups token) heads d").index_select(0, back).view(q.shape)
+
+
+def _attend_tiles(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    """Attention within each tile of maps shaped (B, tiles down, height, tiles across, width, heads, d)."""
+    _, down, height, across, width, _, depth = q.shape
+    if bias is not None:  # a cut tile's relative positions are those of a corner of a whole one
+        corner = bias[:, :height, :width, : k.shape[2], : k.shape[4]]
+        bias = rearrange(corner, "heads y x key_y key_x -> 1 heads (y x) (key_y key_x)").contiguous()
+    # Padding copies, so the tiles are brought together first, and the heads are moved last, as a view.
+    tiles = (pad_heads(rearrange(x, "b down y across x heads d -> b down across y x heads d")) for x in (q, k, v))
+    groups = (rearrange(x, "b down across y x heads d -> (b down across) (y x) heads d") for x in tiles)
+    out = fused_attention(*(x.transpose(1, 2) for x in groups), bias=bias, scale=scale)[..., :depth]
+    pattern = "(b down across) heads (y x) d -> b down y across x heads d"
+    return rearrange(out, pattern, down=down, across=across, y=height)
+
+
+def _expand_bias(table: Tensor, keys: int) -> Tensor:
+    """From the table to one window's bias, (heads, query row, query column, key row, key column)."""
+    side = round(table.shape[0] ** 0.5)
+    backwards = table.T.reshape(-1, side, side).flip(1, 2).contiguous()  # now rows of keys are runs in memory
+    return backwards.unfold(1, keys, 1).unfold(2, keys, 1).contiguous().flip(1, 2)

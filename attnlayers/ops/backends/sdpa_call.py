@@ -1,0 +1,89 @@
+"""The one call to ``scaled_dot_product_attention``, kept on its fused kernels."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ..neighbourhoods import join
+from ..precision import widen, without_autocast
+from .derivatives import with_second_derivatives
+
+_MAX_GROUPS = 65_535  # CUDA's limit on a grid's second and third axes
+_SCORES_AT_ONCE = 2**19  # in the CPU's backward pass: few enough to stay in the cache
+
+
+def pad_heads(x: Tensor) -> Tensor:
+    """Zero-pad the last axis to a head width that the device's fused kernel likes.
+
+    CUDA needs a multiple of 8, or else builds the score matrix. The CPU is faster with whole vectors of 16.
+    """
+    extra = -x.shape[-1] % (8 if x.is_cuda else 16)
+    return F.pad(x, (0, extra)) if extra and (x.is_cuda or (x.is_cpu and extra <= 4)) else x
+
+
+def fused_attention(q: Tensor, k: Tensor, v: Tensor, *, bias: Tensor | None, scale: float) -> Tensor:
+    """``softmax(scale q k^T + bias) v`` for (groups, heads, tokens, d), and a bias (1, heads, queries, keys)."""
+    return with_second_derivatives(_call(q, k, v, bias, scale), partial(_with_scores, scale=scale), q, k, v, bias)
+
+
+def _with_scores(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    with without_autocast(q):
+        scores = scale * widen(q) @ widen(k).mT
+        return (scores if bias is None else scores + bias).softmax(-1) @ widen(v)
+
+
+def _call(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    if bias is not None and bias.requires_grad and torch.is_grad_enabled() and q.is_cpu:
+        return _LearnedBias.apply(q, k, v, bias, scale)
+    if not q.is_cuda or q.shape[0] <= _MAX_GROUPS:
+        return F.scaled_dot_product_attention(q, k, v, bias, scale=scale)
+    chunks = zip(*(x.split(_MAX_GROUPS) for x in (q, k, v)), strict=True)
+    return join([F.scaled_dot_product_attention(q, k, v, bias, scale=scale) for q, k, v in chunks], 0)
+
+
+class _LearnedBias(torch.autograd.Function):
+    """The CPU's fused kernel has no gradient for a bias: run it anyway, and go back in bounded chunks."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> Tensor:
+        out = F.scaled_dot_product_attention(q.detach(), k.detach(), v.detach(), bias.detach(), scale=scale)
+        ctx.save_for_backward(q, k, v, bias)
+        ctx.scale = scale
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return *_biased_backward(grads[0], *ctx.saved_tensors, ctx.scale), None
+
+
+@torch.library.custom_op("attnlayers::biased_backward", mutates_args=())  # or compiling would unroll the loop
+def _biased_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    wide = torch.promote_types(q.dtype, torch.float32)
+    dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
+    dbias = torch.zeros_like(bias, dtype=wide, memory_format=torch.contiguous_format)
+    step = max(1, _SCORES_AT_ONCE // bias.numel())
+    with torch.autocast("cpu", enabled=False):
+        for start in range(0, len(q), step):
+            part = slice(start, start + step)
+            queries, keys, values, dout = (x[part].to(wide).contiguous() for x in (q, k, v, grad))
+            weights = ((queries * scale) @ keys.mT).add_(bias).softmax(-1)
+            dscores = torch._softmax_backward_data(dout @ values.mT, weights, -1, wide)
+            dq[part], dk[part], dv[part] = (
+                dscores @ keys * scale,
+                dscores.mT @ queries * scale,
+                weights.mT @ dout,
+            )
+            dbias += dscores if step == 1 else dscores.sum(0)
+    return dq, dk, dv, dbias.to(bias.dtype)
+
+
+@_biased_backward.register_fake
+def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in (q, k, v, bias))

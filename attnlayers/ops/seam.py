@@ -1,0 +1,86 @@
+"""The seam between the operations and their backends: which backend takes a call."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..checks import check_choice
+from .backends import native, triton
+from .tracing import is_recording
+
+# Each backend, and why this installation cannot use it at all, if it cannot.
+BACKENDS: dict[str, Callable[[], str | None]] = {
+    "native": native.unavailable,
+    "triton": triton.unavailable,
+    "sdpa": lambda: None,
+    "eager": lambda: None,
+    "reference": lambda: None,
+}
+
+_forced: str | None = None
+
+
+class Backend(NamedTuple):
+    """One way to compute an operation. Both functions take the operation's arguments."""
+
+    name: str
+    compute: Callable[..., Tensor]
+    obstacle: Callable[..., str | None] = lambda *arguments: None  # why it cannot take this call, if it cannot
+    automatic: bool = True  # if not, it runs only when it is forced
+
+
+def choose(backends: Sequence[Backend], x: Tensor, *arguments: Any) -> Backend:
+    """The backend for one call of an operation. ``backends`` go from the best to the reference."""
+    if is_recording():
+        return backends[-1]
+    for backend in backends:
+        if backend.name == _forced and not x.is_meta:  # nothing is computed for meta tensors
+            _refuse(backend.name, backend.obstacle(x, *arguments))
+            return backend
+    for backend in backends[:-1]:
+        if backend.automatic and backend.obstacle(x, *arguments) is None:
+            return backend
+    return backends[-1]
+
+
+def forced_backend() -> str | None:
+    return _forced
+
+
+@contextmanager
+def attention_backend(name: str) -> Iterator[None]:
+    """Force one backend inside the block, where otherwise each call gets the best one that can take it.
+
+    An operation that has no backend of this name still chooses for itself, and tracers and exporters always record
+    the reference. Fused blocks use their kernels unless a backend other than ``"native"`` is forced.
+
+    Like ``torch.nn.attention.sdpa_kernel``, it holds for the whole process, since autograd has threads of its
+    own. With activation checkpointing, keep the backward pass inside the block too.
+
+    Args:
+        name: For softmax attention, ``"native"`` is our CPU kernel, ``"sdpa"`` is PyTorch's fused kernel, and
+            ``"triton"`` is our GPU kernel, which has not yet run on a GPU. For additive attention and the shift,
+            ``"eager"`` is PyTorch code tuned for speed. ``"reference"`` is the plain form of all three.
+
+    Raises:
+        RuntimeError: If the backend is not installed, or cannot take a call inside the block. The message says why.
+
+    Examples:
+        >>> with attention_backend("sdpa"):
+        ...     pass
+    """
+    global _forced
+    check_choice("backend", name, BACKENDS)
+    _refuse(name, BACKENDS[name]())
+    previous, _forced = _forced, name
+    try:
+        yield
+    finally:
+        _forced = previous
+
+
+def _refuse(name: str, reason: str | None) -> None:
+    if reason is not None:
+        raise RuntimeError(f"the {name} backend cannot run: {reason}")

@@ -1,1 +1,0 @@
-"""The Triton backend of neighbourhood attention. It is imported only when it is chosen."""
