@@ -3,8 +3,11 @@ DEVICE ?= cpu
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+CSRC := attnlayers/ops/backends/native/csrc
+RUNNER := -std=c++17 -O2 -g -ffp-contract=fast -pthread -Wall -Wextra -Werror -I$(CSRC) $(CSRC)/*.cpp tests/native/runner.cpp
+KERNEL_TESTS := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/ops/test_operations.py tests/fused/test_kernels.py
 
-.PHONY: demo test test-gpu lint docs dist bench
+.PHONY: demo test test-gpu test-asan test-neon lint docs dist bench
 
 demo: $(READY)
 	photo=$$($(BIN)/python -c "import skimage.data as d; print(d.data_dir)")/astronaut.png && \
@@ -16,6 +19,16 @@ test: $(READY)
 test-gpu: $(READY)
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no CUDA device'"
 	$(BIN)/pytest tests/gpu
+
+test-asan: $(READY)
+	mkdir -p build
+	$(CXX) -mavx2 -mfma -fsanitize=address,undefined -fno-sanitize-recover=all $(RUNNER) -o build/runner-asan
+	ATTNLAYERS_TEST_RUNNER="avx2 build/runner-asan" $(KERNEL_TESTS) -k avx2
+
+test-neon: $(READY)
+	mkdir -p build
+	aarch64-linux-gnu-g++ -static $(RUNNER) -o build/runner-neon
+	ATTNLAYERS_TEST_RUNNER="neon qemu-aarch64 build/runner-neon" $(KERNEL_TESTS) -k neon
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -35,7 +48,7 @@ dist: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed --device $(DEVICE)
 
-$(READY): pyproject.toml
+$(READY): pyproject.toml CMakeLists.txt $(wildcard $(CSRC)/*)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -e '.[dev]'
 	touch $@

@@ -59,6 +59,25 @@ class Recorder(TorchDispatchMode):
         return result
 
 
+def operators_of(function, *arguments):
+    with Recorder() as recorder:
+        function(*arguments)
+    return recorder.operators
+
+
+def assert_near(actual, expected, limit):
+    """Each tensor's error has a norm of at most ``limit`` times its own.
+
+    A gradient that is zero in theory holds only rounding errors, so no norm counts as less than a
+    twentieth of the largest.
+    """
+    actual, expected = tree_leaves(actual), tree_leaves(expected)
+    least = max(each.norm() for each in expected) / 20
+    for index, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
+        assert found.shape == wanted.shape
+        assert (found - wanted).norm() <= limit * max(wanted.norm(), least), f"tensor {index}"
+
+
 class Result(NamedTuple):
     code: int
     out: str

@@ -9,6 +9,7 @@ from ..terminal import plain
 from .evaluate import evaluate
 from .explain import explain
 from .export import export
+from .info import global_options, info
 from .models import models
 from .publish import publish
 from .sample import sample
@@ -23,6 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.callback()(global_options)
 app.command()(upscale)
 app.command("eval")(evaluate)
 app.command()(train)
@@ -32,6 +34,7 @@ app.command()(explain)
 app.command()(export)
 app.command()(publish)
 app.command()(models)
+app.command()(info)
 
 
 def main() -> None:

@@ -20,7 +20,13 @@ class FusedConv2d(Twin, nn.Conv2d):
     @classmethod
     def can_replace(cls, block: Any) -> bool:
         wide = min(block.in_channels, block.out_channels) >= _FEWEST_CHANNELS
-        return wide and block.kernel_size == (3, 3) and block.groups == 1 and is_ordinary(block) and super().can_replace(block)
+        return (
+            wide
+            and block.kernel_size == (3, 3)
+            and block.groups == 1
+            and is_ordinary(block)
+            and super().can_replace(block)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         shapes = {"weight": (self.out_channels, self.in_channels, 3, 3), "bias": (self.out_channels,)}

@@ -106,7 +106,9 @@ def _fused(block: FusedHAB | FusedOCAB, x: Tensor, cab: CAB | None, cab_weight: 
     if isinstance(gate, SqueezeExcite) and gate.add_maxpool:
         return None
     overlapping = isinstance(windows, ops.Overlapping)
-    window, offset = (windows.size, windows.reach) if isinstance(windows, ops.Overlapping) else (windows.height, windows.top)
+    window, offset = (
+        (windows.size, windows.reach) if isinstance(windows, ops.Overlapping) else (windows.height, windows.top)
+    )
     settings = Settings(
         channels=block.dim,
         hidden=block.feed_forward.mlp.fc1.out_channels,

@@ -1,4 +1,4 @@
-"""What all twins share: finding out whether a block is still as we built it, and whether its kernels can take a call."""
+"""What all twins share: whether a block is still as we built it, and whether its kernels can take a call."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -52,6 +52,11 @@ class Twin(nn.Module):
     def may_use_kernels(self, x: Tensor) -> bool:
         """The checks that must pass before the block's settings can be read from its parts."""
         return is_unobserved(x) and forced_backend() in (None, "native") and self.can_replace(self)
+
+
+def stock_class(module: nn.Module) -> type:
+    """The class of a module, or of the module that it is the twin of."""
+    return type(module).__bases__[-1] if isinstance(module, Twin) else type(module)
 
 
 def is_unobserved(x: Tensor) -> bool:

@@ -39,7 +39,9 @@ class Upscaler:
         check_choice("precision", self.precision, PRECISIONS)
         if self.tile is not None:
             check_int("tile", self.tile)
-        if any(part.training for part in self.model.modules()):  # drop path would make the result random; the caller's model is left alone
+        if any(
+            part.training for part in self.model.modules()
+        ):  # drop path would make the result random; the caller's model is left alone
             self.model = copy.deepcopy(self.model).eval()
         weight = next(self.model.parameters())
         self.device, self.dtype = weight.device, weight.dtype

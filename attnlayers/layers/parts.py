@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import Linear  # programs that follow the manual of 0.3 import it from here
 from torch.utils.checkpoint import checkpoint
 
 from .layout import Factory, to_map, to_tokens
@@ -39,7 +40,7 @@ def conv3x3(dim: int, out_dim: int, factory: Factory, groups: int = 1) -> nn.Con
 def init_transformer(*layers: nn.Module) -> None:
     """The start that HAT and ATD give their linear maps: normal weights of deviation 0.02, zero biases."""
     for module in (module for layer in layers for module in layer.modules()):
-        if isinstance(module, nn.Linear) or (isinstance(module, nn.Conv2d) and module.kernel_size == (1, 1)):
+        if isinstance(module, Linear) or (isinstance(module, nn.Conv2d) and module.kernel_size == (1, 1)):
             init_normal(module.weight, 0.02)
             if module.bias is not None:
                 nn.init.zeros_(module.bias)

@@ -64,7 +64,9 @@ class Transformer(Network):
         check_image(image, self.in_chans)
         height, width = image.shape[2], image.shape[3]
         mean = mean_colour(image) if self.settings["subtract_mean"] else 0.0
-        x = (_pad_to_windows(image, self.settings["window_size"], self.padding_repeats_edge) - mean) * self.settings["img_range"]
+        x = (_pad_to_windows(image, self.settings["window_size"], self.padding_repeats_edge) - mean) * self.settings[
+            "img_range"
+        ]
         shallow = in_full_precision(self.head, channels_last(x, self.in_chans))
         features = self.conv(self.norm_out(self.groups(self.norm_in(shallow)))) + shallow
         if self.settings["upsampler"] == "classical":

@@ -71,5 +71,5 @@ def additive_context(q: Tensor, k: Tensor, logits: Tensor, neighbourhood: Tiles)
 
 @fx_leaf
 def shift_channels(x: Tensor) -> Tensor:
-    """Move four fifths of a (B, H, W, C) map's channels one pixel left, right, up and down. Zeros enter at the border."""
+    """Move four fifths of a (B, H, W, C) map's channels one pixel left, right, up and down."""
     return choose(SHIFT, x).compute(x)

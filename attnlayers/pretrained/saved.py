@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..checks import check_choice
+from ..fused.stock import stock_class
 from ..models.base import Model
 from ..models.variants import ARCHITECTURES, model_class
 from ..storage import atomic
@@ -60,7 +61,7 @@ def load_folder(folder: Path, overrides: Mapping[str, Any]) -> Any:
 
 
 def config_of(model: Model) -> dict[str, Any]:
-    architecture = type(model).__name__
+    architecture = stock_class(model).__name__
     if architecture not in ARCHITECTURES:
         raise ValueError(f"cannot save a {architecture}, only {', '.join(ARCHITECTURES)}; use its state_dict()")
     return make_config(architecture, model.settings)

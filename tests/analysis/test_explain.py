@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 import attnlayers as al
 from attnlayers.analysis.attribution import diffusion_index, edge_strength
-from attnlayers.ops import bands
 
 from ..helpers import randomise, read, run, small, write
 
@@ -63,8 +62,7 @@ def test_cka_equals_its_definition_by_centred_gram_matrices(samples, features):
     assert al.cka(x, 5 * x @ torch.linalg.qr(torch.randn(features, features).double()).Q + 2) == pytest.approx(1)
 
 
-def test_block_cka_compares_whole_outputs_of_any_parts(monkeypatch):
-    monkeypatch.setattr(bands, "BAND_ELEMENTS", 64)
+def test_block_cka_compares_whole_outputs_of_any_parts():
     model, image = randomise(small("mlaan-x2")), torch.rand(3, 37, 6)
     block, x = model.blocks[0], model.head(image[None] - 0.5)
     matrix = al.block_cka(model, image, [block.fem.reduce, model.head])

@@ -120,10 +120,17 @@ def test_tiled_carn_is_within_one_level(data):
     assert np.abs(whole - tiled).max() <= 1
 
 
-@pytest.mark.parametrize("name", ["hat-x2", "atd-light-x3"])
-def test_transformers_tile(name):
-    model, image = small(name, window_size=8), torch.rand(3, 70, 45)
-    assert (al.upscale(model, image, tile=32) - al.upscale(model, image)).abs().mean() < 0.01
+@pytest.mark.parametrize(
+    ("name", "local"),  # without the parts that see the whole image, the overlap covers all that a pixel sees
+    [("hat-x2", {"use_gate": False}), ("atd-light-x3", {"use_adr": False, "use_acmsa": False, "kernel_size": 3})],
+)
+def test_transformers_tile_without_a_seam(name, local, monkeypatch):
+    model, image = small(name, **local), torch.rand(3, 150, 100)
+    whole = al.upscale(model, image)
+    assert (al.upscale(model, image, tile=64) - whole).abs().max() < 1e-3
+    butted = model.tiling()._replace(overlap=1, margin=0)
+    monkeypatch.setattr(model, "tiling", lambda: butted)
+    assert (al.upscale(model, image, tile=64) - whole).abs().max() > 0.02  # the measure does see a seam
 
 
 @pytest.mark.parametrize("name", ["mlaan-x4", "weights/carn_m.pth"])

@@ -33,8 +33,8 @@ class Case:
     def build(self, dim, **settings):
         return self.layer(dim, **self.fixed, **settings)
 
-    def small(self, dim=16, **factory):
-        return self.build(dim, **{key: values[0] for key, values in self.drawn.items()}, **factory)
+    def small(self, dim=16, **others):
+        return self.build(dim, **{key: values[0] for key, values in self.drawn.items()} | others)
 
     def inputs(self, batch, dim, height, width, **factory):
         made = {
@@ -62,7 +62,7 @@ def _fem(h, w, c):
 
 
 def _additive(h, w, c):
-    return 3 * h * w * c**2 + h * w * c * (c // 8)
+    return 3 * h * w * c**2 + h * w * c * (c // 8)  # 8 heads
 
 
 def _mlaw(h, w, c):
@@ -166,3 +166,4 @@ CASES = [
     Case(al.LinearAttention, lagan.linear_attention, _memory, {"num_heads": [2, 1], "num_slots": [5, 1, 64]}),
     Case(al.SelfAttention, lagan.self_attention, _all_pairs, {"num_heads": [2, 1], "simplified": [False, True]}),
 ]
+BY_NAME = {str(case): case for case in CASES}

@@ -1,14 +1,13 @@
-"""The layer contract of docs/layers/contract.md, point by point, for every layer."""
+"""The layer contract of docs/layers/contract.md, points 1 to 7, for every layer. test_plainness.py has 8 and 9."""
 
 import copy
 import inspect
 import re
-from unittest import mock
 
 import pytest
 import timm
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
@@ -16,18 +15,18 @@ from torch.utils.checkpoint import checkpoint
 
 import attnlayers as al
 from attnlayers.models.base import Model
-from attnlayers.ops import bands, portable
 
 from ..helpers import gradients, randomise
 from .cases import CASES
 
 every_layer = pytest.mark.parametrize("case", CASES, ids=str)
 drop_ins = pytest.mark.parametrize("case", [case for case in CASES if case.arguments == ("x",)], ids=str)
-sides = st.integers(1, 13)
+sides = st.integers(1, 40)  # past two default windows
+sizes = st.tuples(sides, st.integers(1, 13)).flatmap(st.permutations)  # the oracles are slow for large areas
 EXACT = {"rtol": 1e-9, "atol": 1e-9}
 
 
-def multiply_adds(case, height, width, dim=64):
+def multiply_adds(case, height, width, dim):
     layer = case.build(dim, **({"shift": False} if "shift" in case.signature() else {}))
     return al.count_cost(layer, *(x.shape for x in case.inputs(1, dim, height, width, device="meta"))).multiply_adds
 
@@ -81,8 +80,9 @@ def test_bad_settings_raise_at_construction(case):
 
 
 @every_layer
-@given(data=st.data(), batch=st.integers(1, 2), dim=st.sampled_from([8, 24]), height=sides, width=sides)
-def test_output_and_gradients_equal_the_oracles(case, data, batch, dim, height, width):
+@given(data=st.data(), batch=st.integers(1, 2), dim=st.sampled_from([8, 24]), size=sizes)
+def test_output_and_gradients_equal_the_oracles(case, data, batch, dim, size):
+    height, width = size
     torch.manual_seed(height * width)
     settings = data.draw(case.settings())
     memory_format = data.draw(st.sampled_from([torch.contiguous_format, torch.channels_last]))
@@ -98,23 +98,29 @@ def test_output_and_gradients_equal_the_oracles(case, data, batch, dim, height, 
 
 
 @every_layer
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_inference_in_bands_and_in_place_equals_the_oracle(case, dtype, monkeypatch):
-    monkeypatch.setattr(bands, "BAND_ELEMENTS", 64)
-    settings = {key: values[0] for key, values in case.drawn.items()}
-    layer, inputs = randomise(case.small(dtype=torch.float64), 0.1), case.inputs(2, 16, 21, 6, dtype=torch.float64)
-    with torch.no_grad():
-        expected = [y.to(dtype) for y in tree_leaves(case.expected(layer, inputs, settings))]
-        assert_close(tree_leaves(layer.to(dtype)(*(x.to(dtype) for x in inputs))), expected)
+def test_float32_with_default_settings_past_two_windows_equals_the_oracle(case):
+    shift = {"shift": True} if "shift" in case.drawn else {}
+    layer = randomise(case.build(8, **shift, **({"depth": 2} if "depth" in case.drawn else {})), 0.2)
+    defaults = {key: case.signature()[key].default for key in case.drawn}
+    heads = [part.num_heads for part in layer.modules() if hasattr(part, "num_heads")]
+    settings = (
+        defaults
+        | shift
+        | {key: value for key, value in (("depth", 2), ("num_heads", min(heads, default=0))) if key in defaults}
+    )
+    inputs = case.inputs(1, 8, 35, 41)
+    actual = tree_leaves(layer(*inputs))
+    expected = case.expected(layer.double(), [x.double() for x in inputs], settings)
+    assert_close(actual, [y.float() for y in tree_leaves(expected)])
 
 
 @every_layer
-@given(data=st.data(), height=sides, width=sides)
-def test_the_forms_that_onnx_export_traces_equal_the_oracle(case, data, height, width):
+@given(data=st.data(), size=sizes)
+def test_the_reference_forms_that_tracers_record_equal_the_oracle(case, data, size):
     settings = data.draw(case.settings())
     layer = randomise(case.build(8, **settings, dtype=torch.float64))
-    inputs = case.inputs(2, 8, height, width, dtype=torch.float64)
-    with mock.patch.object(portable, "is_exporting_onnx", return_value=True), torch.no_grad():
+    inputs = case.inputs(2, 8, *size, dtype=torch.float64)
+    with al.attention_backend("reference"), torch.no_grad():
         assert_close(layer(*inputs), case.expected(layer, inputs, settings), **EXACT)
 
 
@@ -166,9 +172,11 @@ def test_inputs_are_not_modified(case, grad):
 
 
 @every_layer
-@pytest.mark.parametrize("size", [(32, 48), (128, 64)])
-def test_multiply_adds_equal_the_formula(case, size):
-    assert multiply_adds(case, *size) == case.cost(*size, 64)
+@settings(max_examples=5)
+@given(down=st.integers(1, 64), across=st.integers(1, 64), dim=st.integers(4, 64).map(lambda n: 8 * n))
+def test_multiply_adds_equal_the_formula(case, down, across, dim):
+    height, width = 16 * down, 16 * across  # the formulas are for whole windows
+    assert multiply_adds(case, height, width, dim) == case.cost(height, width, dim)
 
 
 # 6. PyTorch's features

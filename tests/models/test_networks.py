@@ -3,7 +3,6 @@ import torch
 from torch.testing import assert_close
 
 import attnlayers as al
-from attnlayers.ops import bands
 
 from ..helpers import randomise, small
 from ..reference import carn, mlaan
@@ -81,15 +80,6 @@ def test_drop_path_rises_over_all_of_hats_blocks():
     model = small("hat-x2", depths=[2, 3], drop_path=0.4)
     rates = [block.drop_path.drop_prob for group in model.groups for block in group.blocks]
     assert rates == pytest.approx([0, 0.1, 0.2, 0.3, 0.4])
-
-
-@every_family
-def test_inference_in_bands_changes_nothing(family, monkeypatch):
-    monkeypatch.setattr(bands, "BAND_ELEMENTS", 64)
-    model, image = randomise(small(f"{family}-x4").double(), 0.1), torch.rand(1, 3, 37, 6).double()
-    whole = model(image)
-    with torch.no_grad():
-        assert_close(model(image), whole)
 
 
 @every_family

@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import attnlayers as al
-from attnlayers.ops.triton import operator
+from attnlayers.ops.backends.triton import operator
 
 LAYERS = [
     (partial(al.WindowAttention, shift=True), 180, torch.bfloat16),  # HAT

@@ -8,9 +8,8 @@ import torch
 import attnlayers as al
 
 from ..helpers import gradients, randomise
-from ..layers.cases import CASES
+from ..layers.cases import BY_NAME
 
-BY_NAME = {str(case): case for case in CASES}
 LIMITS = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}  # of the relative error's norm
 
 every_neighbourhood = pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def test_it_says_why_it_cannot_run(monkeypatch):
             al.OCA(8).double()(torch.randn(1, 8, 2, 2).double())
         with pytest.raises(RuntimeError, match="at most 128 wide"):
             al.OCA(256, num_heads=1)(torch.randn(1, 256, 2, 2))
-        monkeypatch.setattr("attnlayers.ops.triton.operator._INTERPRETED", False)
+        monkeypatch.setattr("attnlayers.ops.backends.triton.operator._INTERPRETED", False)
         with pytest.raises(RuntimeError, match="CUDA device"):
             al.OCA(8)(torch.randn(1, 8, 2, 2))
     monkeypatch.setitem(sys.modules, "triton", None)

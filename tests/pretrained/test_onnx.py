@@ -4,7 +4,7 @@ import torch
 from torch.testing import assert_close
 
 import attnlayers as al
-from attnlayers.ops import portable
+from attnlayers import ops
 
 from ..helpers import randomise, run, small
 
@@ -35,9 +35,9 @@ def test_one_file_serves_every_size(name, settings, tmp_path):
 
 def test_a_graph_that_is_right_at_one_size_alone_is_not_written(tmp_path, monkeypatch):
     def frozen(x):
-        return x.roll(1, 1) if x.shape[1] > 30 else x
+        return x.roll(1, 1) if torch.compiler.is_exporting() and x.shape[1] > 30 else x
 
-    monkeypatch.setattr(portable, "shift_channels", frozen)
+    monkeypatch.setattr(ops, "shift_channels", frozen)
     (tmp_path / "net.onnx").write_text("earlier")
     with pytest.raises(ValueError, match="nothing was written: at 35x13 it differs"):
         al.export_onnx(randomise(small("mlaan-x2", depth=1, kernel="none")), tmp_path / "net.onnx")

@@ -197,7 +197,8 @@ def test_starting_from_another_scale_reuses_what_fits(images, tmp_path):
     assert "from x4 to x2" in result.err
     model, features = al.from_pretrained(tmp_path / "run/model"), torch.randn(1, 8, 5, 6)
     assert_close(model.head.weight, source.head.weight)
-    assert_close(model.tail(features), torch.nn.functional.avg_pool2d(source.tail(features), 2))
+    coarse, fine = (torch.pixel_shuffle(each.tail(features), each.scale) for each in (model, source))
+    assert_close(coarse, torch.nn.functional.avg_pool2d(fine, 2))
     result = train(images, tmp_path / "grey", f"init={tmp_path / 'x4'}", "settings.in_chans=1")
     assert "new tensors: head.weight, tail.weight, tail.bias" in result.err
 

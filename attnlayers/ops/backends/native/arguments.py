@@ -1,4 +1,4 @@
-"""Tensors and neighbourhoods as the kernels' arguments. Every tensor is checked here before its address crosses over."""
+"""Tensors and neighbourhoods as the kernels' arguments. Each tensor is checked here before a kernel sees it."""
 
 from collections.abc import Sequence
 
@@ -46,9 +46,9 @@ def geometry(neighbourhood: Neighbourhood, x: Tensor) -> Named:
     batch, height, width = x.shape[:3]
     if isinstance(neighbourhood, Categories):
         labels = neighbourhood.labels
-        if labels.numel() and labels.min() >= 0 and labels.max() < 2**15:
-            labels = labels.short()  # narrow integers sort several times faster
-        order = labels.contiguous().argsort(dim=1, stable=True)
+        if labels.min() >= 0 and labels.max() < 2**15:
+            labels = labels.short()  # NumPy sorts these by counting, ten times as fast as PyTorch
+        order = torch.from_numpy(labels.contiguous().numpy().argsort(1, kind="stable"))
         return dense("order", order, (batch, height * width), torch.int64) | {"group_size": neighbourhood.size}
     if isinstance(neighbourhood, Overlapping):
         size = neighbourhood.size

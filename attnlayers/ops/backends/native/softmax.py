@@ -40,7 +40,9 @@ def pairs(neighbourhood: Neighbourhood, height: int, width: int) -> int:
         whole, last = divmod(length - first, size or length)
         return first**2 + whole * (size or length) ** 2 + last**2
 
-    return along(height, neighbourhood.height, neighbourhood.top) * along(width, neighbourhood.width, neighbourhood.left)
+    return along(height, neighbourhood.height, neighbourhood.top) * along(
+        width, neighbourhood.width, neighbourhood.left
+    )
 
 
 def _pack(neighbourhood: Neighbourhood) -> tuple[Tensor | None, list[int]]:
@@ -114,7 +116,14 @@ def _fake_forward(q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
 
 
 def _fake_backward(
-    gradient: Tensor, out: Tensor, log_totals: Tensor, q: Tensor, k: Tensor, v: Tensor, table: Tensor | None, *others: Any
+    gradient: Tensor,
+    out: Tensor,
+    log_totals: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    table: Tensor | None,
+    *others: Any,
 ) -> tuple[Tensor, ...]:
     table_shape = (0, q.shape[3]) if table is None else table.shape
     return tuple(log_totals.new_empty(shape) for shape in (q.shape, q.shape, q.shape, table_shape))

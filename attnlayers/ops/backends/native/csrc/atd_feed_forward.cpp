@@ -108,8 +108,11 @@ class Worker {
       }
     }
     const Panel centre = hidden_at(row, left);
-    UNROLLED for (int pixel = 0; pixel < kPixelsInRegisters; ++pixel) {
-      out(pixel, channel) = centre(pixel, channel) + gelu(sums[pixel]);
+    UNROLLED for (int first = 0; first < kPixelsInRegisters; first += kBundleSize) {
+      const auto tails = normal_tail(Bundle<kBundleSize>::of([&](int part) { return sums[first + part]; }));
+      UNROLLED for (int part = 0; part < kBundleSize; ++part) {
+        out(first + part, channel) = centre(first + part, channel) + gelu(sums[first + part], tails[part]);
+      }
     }
   }
 

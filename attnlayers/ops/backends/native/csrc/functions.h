@@ -5,46 +5,89 @@
 
 constexpr float kLog2OfE = 1.44269504f;
 
+// Several vectors that go through a function side by side. Each step of a polynomial waits for the step before it,
+// so one vector alone would leave the processor idle for half of the time.
+template <int kCount>
+struct Bundle {
+  static constexpr int kSize = kCount;
+  Floats parts[kCount];
+
+  // The bundle whose parts are make(0), make(1) and so on.
+  template <class Make>
+  [[gnu::always_inline]] static Bundle of(Make make) {
+    Bundle bundle;
+    UNROLLED for (int part = 0; part < kCount; ++part) bundle.parts[part] = make(part);
+    return bundle;
+  }
+
+  Floats operator[](int part) const { return parts[part]; }
+};
+
+constexpr int kBundleSize = 4;
+
+// Calls visit(first, bundle) for the vectors 0 to count - 1, in bundles that read(number) fills.
+template <class Read, class Visit>
+[[gnu::always_inline]] inline void for_each_bundle(Index count, Read read, Visit visit) {
+  Index first = 0;
+  for (; first + kBundleSize <= count; first += kBundleSize) {
+    visit(first, Bundle<kBundleSize>::of([&](int part) { return read(first + part); }));
+  }
+  for (; first < count; ++first) visit(first, Bundle<1>{{read(first)}});
+}
+
+// The coefficients go from the highest power to the constant.
+template <int kCount, int kTerms>
+[[gnu::always_inline]] inline Bundle<kCount> polynomial(const float (&coefficients)[kTerms], Bundle<kCount> x) {
+  auto value = Bundle<kCount>::of([&](int) { return broadcast(coefficients[0]); });
+  UNROLLED for (int term = 1; term < kTerms; ++term) {
+    value = Bundle<kCount>::of([&](int part) { return value[part] * x[part] + coefficients[term]; });
+  }
+  return value;
+}
+
 // 2^x for x from -126 to 127, with a relative error of 2e-7.
-inline Floats power_of_two(Floats exponent) {
+template <int kCount>
+[[gnu::always_inline]] inline Bundle<kCount> power_of_two(Bundle<kCount> x) {
   // Adding this rounds to a whole number, and leaves that number, as a biased exponent, in the lowest bits.
   constexpr float kRounder = 1.5f * (1 << 23) + 127;
-  const Floats rounded = exponent + kRounder;
-  const Floats fraction = exponent - (rounded - kRounder);
-  Floats power = 0.00132647291f * fraction + 0.00967151264f;
-  power = power * fraction + 0.0555073374f;
-  power = power * fraction + 0.240222421f;
-  power = power * fraction + 0.693146978f;
-  power = power * fraction + 1.0f;
-  return power * Floats(Bits(rounded) << 23);
+  constexpr float kNearZero[] = {0.00132647291f, 0.00967151264f, 0.0555073374f, 0.240222421f, 0.693146978f, 1};
+  const auto rounded = Bundle<kCount>::of([&](int part) { return x[part] + kRounder; });
+  const auto fraction = Bundle<kCount>::of([&](int part) { return x[part] - (rounded[part] - kRounder); });
+  const auto power = polynomial(kNearZero, fraction);
+  return Bundle<kCount>::of([&](int part) { return power[part] * Floats(Bits(rounded[part]) << 23); });
 }
 
 // 2^x for x up to 0. It stops at 2^-80, so that products with it are not subnormal, which would be very slow.
-inline Floats softmax_weight(Floats exponent) { return power_of_two(maximum(broadcast(-80), exponent)); }
+template <int kCount>
+[[gnu::always_inline]] inline Bundle<kCount> softmax_weights(Bundle<kCount> x) {
+  return power_of_two(Bundle<kCount>::of([&](int part) { return maximum(broadcast(-80), x[part]); }));
+}
+
+inline Floats softmax_weight(Floats x) { return softmax_weights(Bundle<1>{{x}})[0]; }
 
 // |x|, capped where the normal distribution has no tail left in float32.
-inline Floats capped_magnitude(Floats value) { return minimum(broadcast(9), Floats(Bits(value) & 0x7fffffffu)); }
+inline Floats capped_magnitude(Floats x) { return minimum(broadcast(9), Floats(Bits(x) & 0x7fffffffu)); }
 
-// The chance that a standard normal value exceeds `magnitude`, to within 7e-7.
-inline Floats normal_tail(Floats magnitude) {
-  Floats logarithm = -0.00050287006f * magnitude + 0.00730067573f;
-  logarithm = logarithm * magnitude - 0.0523880578f;
-  logarithm = logarithm * magnitude - 0.459368189f;
-  logarithm = logarithm * magnitude - 1.15107016f;
-  return power_of_two(logarithm * magnitude - 1.0f);
+// The chance that a standard normal value exceeds |x|, to within 7e-7.
+template <int kCount>
+[[gnu::always_inline]] inline Bundle<kCount> normal_tail(Bundle<kCount> x) {
+  constexpr float kLogarithm[] = {-0.00050287006f, 0.00730067573f, -0.0523880578f, -0.459368189f, -1.15107016f, -1};
+  return power_of_two(polynomial(kLogarithm, Bundle<kCount>::of([&](int part) { return capped_magnitude(x[part]); })));
 }
 
-inline Floats gelu(Floats value) {
-  const Floats magnitude = capped_magnitude(value);
-  return maximum(Floats{}, value) - magnitude * normal_tail(magnitude);
-}
+// GELU and its derivative, given normal_tail of the same values.
+inline Floats gelu(Floats x, Floats tail) { return maximum(Floats{}, x) - capped_magnitude(x) * tail; }
 
-inline Floats gelu_slope(Floats value) {
+template <int kCount>
+[[gnu::always_inline]] inline Bundle<kCount> gelu_slopes(Bundle<kCount> x, Bundle<kCount> tail) {
   constexpr float kLog2OfPeakDensity = -1.32574806f;  // of 1 / sqrt(2 pi)
-  const Floats magnitude = capped_magnitude(value);
-  const Floats density = power_of_two(kLog2OfPeakDensity - 0.5f * kLog2OfE * magnitude * magnitude);
-  const Floats slope_if_negative = normal_tail(magnitude) - magnitude * density;
-  return value < 0 ? slope_if_negative : 1.0f - slope_if_negative;
+  const auto density = power_of_two(Bundle<kCount>::of([&](int part) {
+    return kLog2OfPeakDensity - 0.5f * kLog2OfE * capped_magnitude(x[part]) * capped_magnitude(x[part]);
+  }));
+  return Bundle<kCount>::of([&](int part) {
+    const Floats if_negative = tail[part] - capped_magnitude(x[part]) * density[part];
+    return x[part] < 0 ? if_negative : 1.0f - if_negative;
+  });
 }
 
 // The sum of term(0) to term(count - 1). Four running sums keep the processor from waiting for each addition.

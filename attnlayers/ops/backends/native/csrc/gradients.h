@@ -34,9 +34,9 @@ class LinearGradient {
   }
 
   // The input comes transposed, with a row for each pixel, since this product sums over the pixels.
-  void add(Panel output_gradient, Panel transposed_input, Index pixels) {
+  void add(Panel output_gradient, Panel transposed_input, Index pixels, Upcoming upcoming = {}) {
     left_.assign(matrix_of(output_gradient, outputs_, pixels), bf16_);
-    multiply_add(left_, transposed_input, inputs_, weight_);
+    multiply_add(left_, transposed_input, inputs_, weight_, upcoming);
     bias_.add(output_gradient, pixels);
   }
 

@@ -25,6 +25,11 @@ struct Strips {
   void load(const Maps& maps, Index sample, Index strip, Index channels, Panel panel) const;
   void store(Panel panel, Index channels, const Maps& maps, Index sample, Index strip) const;
 
+  Upcoming upcoming(const Maps& maps, Index sample, Index strip) const {
+    if (strip >= count) return {};
+    return {maps.tokens(sample, strip * rows * width).data, rows_of(strip) * width * maps.token_step};
+  }
+
   Index height, width, padded_width;
   Index rows, pixels;  // of a whole strip
   Index count;
@@ -37,6 +42,10 @@ struct StripMap {
 
   Panel strip(Index number) const { return {first.data + number % slots * strip_step, first.stride}; }
   StripMap from(Index channel) const { return {first.from(channel), strip_step, slots}; }
+
+  Upcoming upcoming(Index number, Index channels) const {
+    return number < slots ? Upcoming{strip(number).data, channels * first.stride} : Upcoming{};
+  }
 
   // The panel that starts at this row of the image.
   Panel image_row(const Strips& strips, Index row) const {

@@ -66,7 +66,7 @@ class Worker {
     if (block_.heads.empty()) return;
     const Kept kept = block_.kept(sample);
     const Index pixels = strips_.pixels_of(strip), width = block_.head_width;
-    multiply(transposes_.proj, residual, pixels, head_gradients);
+    multiply(transposes_.proj, residual, pixels, head_gradients, {}, kept.query.upcoming(strip, 2 * block_.channels + block_.heads.size()));
     for (std::size_t number = 0; number < block_.heads.size(); ++number) {
       const Head& head = block_.heads[number];
       const auto own = [&](const StripMap& map) { return map.strip(strip).from(head.first_channel); };
@@ -84,7 +84,7 @@ class Worker {
         }
       }
     }
-    proj_.add(residual, transposed(head_outputs, block_.channels, pixels), pixels);
+    proj_.add(residual, transposed(head_outputs, block_.channels, pixels), pixels, strips_.upcoming(output_gradient_, sample, strip + 1));
   }
 
   // Stage 2: back through one head's summaries and their softmax, to the queries.
@@ -142,23 +142,26 @@ class Worker {
     }
     const Panel hidden = kept.shifted_hidden.strip(strip), hidden_gradient = gradients.shifted_hidden.strip(strip);
     const Panel activated = first_;
-    multiply(transposes_.reduce, residual, pixels, hidden_gradient);
+    multiply(transposes_.reduce, residual, pixels, hidden_gradient, {}, kept.shifted_hidden.upcoming(strip, block_.hidden));
     for (Index channel = 0; channel < block_.hidden; ++channel) {
-      for (Index pixel = 0; pixel < pixels; pixel += kLanes) {
-        const Floats value = hidden(channel, pixel);
-        activated(channel, pixel) = gelu(value);
-        hidden_gradient(channel, pixel) *= gelu_slope(value);
-      }
+      const auto read = [=](Index vector) { return load(hidden.row(channel) + vector * kLanes); };
+      for_each_bundle(pixels / kLanes, read, [=](Index first, auto values) {
+        const auto tails = normal_tail(values), slopes = gelu_slopes(values, tails);
+        UNROLLED for (int part = 0; part < values.kSize; ++part) {
+          activated(channel, (first + part) * kLanes) = gelu(values[part], tails[part]);
+          hidden_gradient(channel, (first + part) * kLanes) *= slopes[part];
+        }
+      });
     }
-    reduce_.add(residual, transposed(activated, block_.hidden, pixels), pixels);
+    reduce_.add(residual, transposed(activated, block_.hidden, pixels), pixels, kept.middle.upcoming(strip + 1, block_.channels));
   }
 
   // Stage 4: back through the second shift and the first linear map.
   void through_expand(Index sample, const MapGradients& gradients, Index strip) {
     const Index pixels = strips_.pixels_of(strip);
     shift(strips_, gradients.shifted_hidden, strip, block_.hidden, Direction::kBackward, first_);
-    expand_.add(first_, transposed(block_.kept(sample).shifted_input.strip(strip), block_.channels, pixels), pixels);
-    multiply(transposes_.expand, first_, pixels, gradients.shifted_input.strip(strip));
+    expand_.add(first_, transposed(block_.kept(sample).shifted_input.strip(strip), block_.channels, pixels), pixels, strips_.upcoming(block_.input, sample, strip));
+    multiply(transposes_.expand, first_, pixels, gradients.shifted_input.strip(strip), {}, block_.kept(sample).shifted_input.upcoming(strip + 1, block_.channels));
   }
 
   // Stage 5: back through the first shift and the first norm.

@@ -30,7 +30,7 @@ class Worker {
     };
     for (Index lead = first - 2; lead < last + 2; ++lead) {
       if (needed(lead, 2)) normalise(sample, lead);
-      if (needed(lead - 1, 1)) expand(kept, lead - 1, block_.training && needed(lead - 1, 0));
+      if (needed(lead - 1, 1)) expand(kept, sample, lead - 1, block_.training && needed(lead - 1, 0));
       if (needed(lead - 2, 0)) reduce(kept, sample, lead - 2);
     }
   }
@@ -65,11 +65,11 @@ class Worker {
     const Index pixels = strips_.pixels_of(strip);
     const Panel middle = kept.middle.strip(strip), keys = block_.training ? kept.key.strip(strip) : wide_;
     block_.norm2.apply(middle, pixels, narrow_);
-    block_.key.apply(narrow_, pixels, keys);
+    block_.key.apply(narrow_, pixels, keys, {}, kept.query.upcoming(strip, block_.channels));
     for (const Head& head : block_.heads) {
       block_.head_output(kept, keys.from(head.first_channel), head, strip, context_, narrow_.from(head.first_channel));
     }
-    block_.proj.apply(narrow_, pixels, wide_, middle);
+    block_.proj.apply(narrow_, pixels, wide_, middle, kept.middle.upcoming(strip + 1, block_.channels));
     strips_.store(wide_, block_.channels, output_, sample, strip);
   }
 
@@ -79,10 +79,10 @@ class Worker {
     block_.norm1.apply(inputs_.strip(strip), strips_.pixels_of(strip), normalised_.strip(strip));
   }
 
-  void expand(const Kept& kept, Index strip, bool save) {
+  void expand(const Kept& kept, Index sample, Index strip, bool save) {
     const Panel shifted = save ? kept.shifted_input.strip(strip) : narrow_;
     shift(strips_, normalised_, strip, block_.channels, Direction::kForward, shifted);
-    block_.expand.apply(shifted, strips_.pixels_of(strip), expanded_.strip(strip));
+    block_.expand.apply(shifted, strips_.pixels_of(strip), expanded_.strip(strip), {}, strips_.upcoming(block_.input, sample, strip + 2));
   }
 
   void reduce(const Kept& kept, Index sample, Index strip) {
@@ -95,9 +95,9 @@ class Worker {
       block_.reduce.apply(wide_, pixels, narrow_, inputs_.strip(strip));
       return strips_.store(narrow_, block_.channels, output_, sample, strip);
     }
-    block_.reduce.apply(wide_, pixels, kept.middle.strip(strip), inputs_.strip(strip));
+    block_.reduce.apply(wide_, pixels, kept.middle.strip(strip), inputs_.strip(strip), kept.shifted_input.upcoming(strip + 2, block_.channels));
     block_.norm2.apply(kept.middle.strip(strip), pixels, narrow_);
-    block_.query.apply(narrow_, pixels, kept.query.strip(strip));
+    block_.query.apply(narrow_, pixels, kept.query.strip(strip), {}, kept.shifted_hidden.upcoming(strip + 1, block_.hidden));
     write_logits(kept.query.strip(strip), pixels, kept.weights.strip(strip));
   }
 

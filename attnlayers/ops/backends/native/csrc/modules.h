@@ -13,8 +13,8 @@ struct Linear {
       : weight({call.floats(name + ".weight") + first_output * inputs, outputs, inputs, inputs, 1}, bf16),
         bias(call.floats(name + ".bias") + first_output) {}
 
-  void apply(Panel input, Index pixels, Panel out, Panel residual = {}) const {
-    multiply(weight, input, pixels, out, {bias, residual});
+  void apply(Panel input, Index pixels, Panel out, Panel residual = {}, Upcoming upcoming = {}) const {
+    multiply(weight, input, pixels, out, {bias, residual}, upcoming);
   }
 
   Factor weight;

@@ -1,12 +1,11 @@
 #include "panel.h"
 
 Buffer::Buffer(Index rows, Index columns) : rows_(rows) {
-  constexpr Index kLine = 16;  // floats in a cache line
   // With an odd number of lines in a row, the rows do not compete for a few sets of the cache.
-  stride = (divide_up(columns, kLine) | 1) * kLine;
-  memory_.reset(new float[rows * stride + 3 * kLine]);
-  const Index misalignment = reinterpret_cast<std::uintptr_t>(memory_.get()) / sizeof(float) % kLine;
-  data = memory_.get() + 2 * kLine - misalignment;
+  stride = (divide_up(columns, kCacheLine) | 1) * kCacheLine;
+  memory_.reset(new float[rows * stride + 3 * kCacheLine]);
+  const Index misalignment = reinterpret_cast<std::uintptr_t>(memory_.get()) / sizeof(float) % kCacheLine;
+  data = memory_.get() + 2 * kCacheLine - misalignment;
 }
 
 void load_tokens(Tokens tokens, Index count, Index channels, Panel panel) {
@@ -61,6 +60,25 @@ void store_tokens(Panel panel, Index count, Index channels, Tokens tokens) {
 
 void apply_gelu(Panel input, Index channels, Index pixels, Panel out) {
   for (Index channel = 0; channel < channels; ++channel) {
-    for (Index pixel = 0; pixel < pixels; pixel += kLanes) out(channel, pixel) = gelu(input(channel, pixel));
+    const auto read = [=](Index vector) { return load(input.row(channel) + vector * kLanes); };
+    for_each_bundle(divide_up(pixels, kLanes), read, [=](Index first, auto values) {
+      const auto tails = normal_tail(values);
+      UNROLLED for (int part = 0; part < values.kSize; ++part) {
+        out(channel, (first + part) * kLanes) = gelu(values[part], tails[part]);
+      }
+    });
   }
+}
+
+Floats exponentiate(Panel scores, Index rows, Floats peak) {
+  Floats total{};
+  const auto read = [=](Index row) { return scores(row, 0) - peak; };
+  for_each_bundle(rows, read, [&total, scores](Index first, auto exponents) {
+    const auto weights = softmax_weights(exponents);
+    Floats sum = weights[0];
+    UNROLLED for (int part = 1; part < weights.kSize; ++part) sum += weights[part];
+    UNROLLED for (int part = 0; part < weights.kSize; ++part) scores(first + part, 0) = weights[part];
+    total += sum;
+  });
+  return total;
 }

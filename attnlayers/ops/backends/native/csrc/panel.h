@@ -9,6 +9,8 @@
 
 #include "functions.h"
 
+constexpr Index kCacheLine = 16;  // floats
+
 // A view of rows of floats. Each row has room for a whole number of vectors.
 struct Panel {
   float* data = nullptr;
@@ -83,10 +85,4 @@ inline void store_sum(const float* first, const float* second, Index count, floa
 inline void add_to_token(const float* source, Index count, float* target) { store_sum(source, target, count, target); }
 
 // Replaces the first vector of each row by 2^(score - peak), and returns the sum of these weights.
-inline Floats exponentiate(Panel scores, Index rows, Floats peak) {
-  return sum_of(rows, [=](Index row) {
-    const Floats weight = softmax_weight(scores(row, 0) - peak);
-    scores(row, 0) = weight;
-    return weight;
-  });
-}
+Floats exponentiate(Panel scores, Index rows, Floats peak);

@@ -41,12 +41,18 @@ struct Addends {
   const Index* row_offsets = nullptr;  // where each row starts in the panel, in place of its stride
 };
 
+// Memory that the caller will soon need. A product fetches it into the cache bit by bit, while it computes.
+struct Upcoming {
+  const float* data = nullptr;
+  Index floats = 0;
+};
+
 // out = left right + addends. `columns` is rounded up to whole vectors.
-void multiply(const Factor& left, Panel right, Index columns, Panel out, Addends addends = {});
+void multiply(const Factor& left, Panel right, Index columns, Panel out, Addends addends = {}, Upcoming upcoming = {});
 
 // out += left right.
-inline void multiply_add(const Factor& left, Panel right, Index columns, Panel out) {
-  multiply(left, right, columns, out, {nullptr, out});
+inline void multiply_add(const Factor& left, Panel right, Index columns, Panel out, Upcoming upcoming = {}) {
+  multiply(left, right, columns, out, {nullptr, out}, upcoming);
 }
 
 // A thread holds one of these while it computes bfloat16 products. It sets up AMX, and otherwise does nothing.

@@ -105,6 +105,7 @@ inline void multiply_pairs(const Block& block, Index vectors) {
       multiply_amx_tiles(block, top, column, rows > kAmxSide, columns - column > kAmxSide, sums.from(0, column));
     }
     for (Index row = 0; row < rows; ++row) {
+      block.prefetch(top + row, 1);
       const float bias = block.addends.bias ? block.addends.bias[top + row] : 0;
       const float* addend = block.addends.panel.data ? block.addend_row(top + row) : nullptr;
       for (Index column = 0; column < columns; column += kLanes) {

@@ -13,6 +13,15 @@ struct Block {
   Matrix left;
   Panel right, out;
   Addends addends;
+  const float* upcoming;
+  Index upcoming_lines;  // for each row of the output
+
+  void prefetch(Index first_row, Index rows) const {
+    constexpr int kForReading = 0, kIntoSecondLevel = 2;
+    for (Index line = first_row * upcoming_lines; line < (first_row + rows) * upcoming_lines; ++line) {
+      __builtin_prefetch(upcoming + line * kCacheLine, kForReading, kIntoSecondLevel);
+    }
+  }
 
   const float* addend_row(Index row) const {
     return addends.row_offsets ? addends.panel.data + addends.row_offsets[row] : addends.panel.row(row);
@@ -28,6 +37,7 @@ template <class Step, int kRows, int kVectors>
 void multiply_tiles(const Block& block, Index first_row, Index last_row) {
   const Index row_step = block.left.row_step, depth_step = block.left.depth_step, right_stride = block.right.stride;
   for (Index top = first_row; top < last_row; top += kRows) {
+    block.prefetch(top, kRows);
     Floats sums[kRows][kVectors];
     UNROLLED for (int row = 0; row < kRows; ++row) {
       const Floats bias = block.addends.bias ? broadcast(block.addends.bias[top + row]) : Floats{};

@@ -1,0 +1,287 @@
+"""What `fuse` promises: a twin that shares the parameters, and that is never different from the plain module."""
+
+import copy
+import gc
+import io
+import subprocess
+import sys
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+
+import attnlayers as al
+from attnlayers.fused import pool, tails
+
+from ..helpers import Recorder, gradients, noise, operators_of, randomise, run, small, write
+from ..layers.cases import BY_NAME
+from ..native.libraries import needs_kernels
+
+pytestmark = needs_kernels
+KERNELS = {"attnlayers.mlaab", "attnlayers.hat_block", "attnlayers.atd_layer"}
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+every_block = pytest.mark.parametrize(
+    "case", [BY_NAME[name] for name in ("MLAAB-additive", "HAB", "OCAB", "ATDLayer")], ids=str
+)
+
+
+@pytest.fixture(autouse=True)
+def _without_gradients():
+    with torch.no_grad():
+        yield
+
+
+def made(case):
+    return randomise(case.small(), 0.2).eval(), case.inputs(2, 16, 9, 6)
+
+
+@pytest.mark.parametrize("family", ["mlaan", "mlaan-softmax", "hat", "atd", "atd-light", "carn", "carn-m"])
+@pytest.mark.parametrize("scale", [1, 3, 4])
+def test_a_fused_network_equals_the_plain_one(family, scale, monkeypatch):
+    monkeypatch.setattr(tails, "BAND_PIXELS", 1)
+    model, image = small(f"{family}-x4", dim=32, scale=scale), torch.rand(2, 3, 37, 6)
+    types, twin = [type(module) for module in model.modules()], al.fuse(model)
+    assert_close(twin(image), model(image), rtol=0, atol=1e-5)
+    assert family == "carn-m" or operators_of(twin, image) & {*KERNELS, "attnlayers.convolution"}
+    assert isinstance(twin, type(model))
+    assert [type(module) for module in model.modules()] == types
+    assert [(name, id(x)) for name, x in twin.named_parameters()] == [
+        (name, id(x)) for name, x in model.named_parameters()
+    ]
+
+
+@pytest.mark.parametrize("name", ["hat-x4", "carn-x4"])
+def test_a_heavy_tail_never_holds_its_whole_map_unless_it_is_watched(name):
+    model, image, seen = small(name), torch.rand(1, 3, 256, 128), []
+    last = model.tail.image if name == "hat-x4" else model.tail
+    twin, whole = al.fuse(model), last.in_channels * 1024 * 512
+    with Recorder() as recorder:
+        twin(image)
+    assert recorder.largest < whole / 2
+    last.register_forward_hook(lambda module, inputs, out: seen.append(inputs[0].numel()))
+    twin(image)
+    assert seen == [whole]
+
+
+def test_other_peoples_modules_stay_as_they_are():
+    block = al.MLAAB(32, kernel="additive")
+    model, x = (
+        nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), block, nn.BatchNorm2d(32), block),
+        torch.randn(2, 32, 5, 7),
+    )
+    twin = al.fuse(model)
+    assert (twin[0], twin[2], twin[3]) == (model[0], model[2], twin[1])
+    assert twin[1] is not block
+    assert al.fuse(model[0]) is model[0]
+    assert al.fuse(twin) is twin
+    assert_close(twin(x), model(x), **CLOSE)
+    with pytest.raises(TypeError, match="not str"):
+        al.fuse("mlaan-x4")
+
+
+@every_block
+def test_the_twin_follows_the_weights(case):
+    layer, inputs = made(case)
+    twin = al.fuse(layer)
+    changes = [
+        lambda: randomise(layer, 0.1),
+        lambda: layer.load_state_dict(made(case)[0].state_dict(), assign=True),
+        lambda: layer.to(memory_format=torch.channels_last),
+    ]
+    for change in changes:
+        twin(*inputs)
+        change()
+        assert_close(twin(*inputs), layer(*inputs), **CLOSE)
+        assert operators_of(twin, *inputs) & KERNELS
+    layer.double()
+    assert_close(twin(*(x.double() for x in inputs)), layer(*(x.double() for x in inputs)), rtol=0, atol=0)
+
+
+@every_block
+def test_a_hook_on_any_part_is_called_whenever_it_was_added(case):
+    layer, inputs = made(case)
+    twin = al.fuse(layer)
+    for name, part in layer.named_modules():
+        calls = []
+        with part.register_forward_hook(lambda *_, calls=calls: calls.append(1)):
+            assert al.fuse(layer) is layer
+            twin(*inputs)
+        assert calls == [1], name
+
+
+@every_block
+def test_any_replaced_part_is_used(case):
+    class Doubled(nn.Module):
+        def __init__(self, part):
+            super().__init__()
+            self.part = part
+
+        def forward(self, *inputs):
+            return torch.utils._pytree.tree_map(lambda y: 2 * y, self.part(*inputs))
+
+    layer, inputs = made(case)
+    twin = al.fuse(layer)
+    for name, part in list(layer.named_modules())[1:]:
+        layer.set_submodule(name, Doubled(part))
+        assert_close(twin(*inputs), layer(*inputs), rtol=0, atol=0)
+        layer.set_submodule(name, part)
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "part"),
+    [
+        ("MLAAB-additive", "attention.proj", lambda: nn.Linear(16, 16, bias=False)),
+        ("MLAAB-additive", "attention", lambda: al.MLAW(16, kernel="additive", window_size=2, head_split=(0, 1, 1))),
+        ("MLAAB-additive", "attention.heads", lambda: al.MLAW(16, kernel="additive", window_size=2).heads),
+        ("MLAAB-additive", "attention.heads", lambda: al.EAA(16, num_heads=4).heads),
+        ("MLAAB-additive", "fem", lambda: al.FEM(16, mlp_ratio=3)),
+        ("MLAAB-additive", "norm2", lambda: type(al.MLAAB(16).norm2)(16, eps=1.0)),
+        ("HAB", "attention", lambda: al.OCA(16, window_size=4)),
+        ("HAB", "cab.compress", lambda: nn.Conv2d(16, 5, 3, padding=1, padding_mode="reflect")),
+        ("HAB", "cab.compress", lambda: nn.Conv2d(16, 5, 3, padding=2, dilation=2)),
+        ("HAB", "feed_forward.mlp.fc1", lambda: nn.Conv2d(16, 32, 1, groups=2)),
+        ("HAB", "feed_forward.mlp.act", lambda: nn.GELU("tanh")),
+        ("ATDLayer", "acmsa", lambda: al.ACMSA(16, num_heads=4, category_size=7, projected=True)),
+        ("ATDLayer", "feed_forward.depthwise", lambda: nn.Conv2d(16, 16, 3, padding=1)),
+        ("ATDLayer", "feed_forward.depthwise", lambda: nn.Conv2d(16, 16, (5, 3), padding=(2, 1), groups=16)),
+    ],
+)
+def test_a_part_of_the_stock_class_with_other_settings_is_respected(name, path, part):
+    layer, inputs = made(BY_NAME[name])
+    layer.set_submodule(path, randomise(part(), 0.3))
+    assert_close(al.fuse(layer)(*inputs), layer(*inputs), rtol=1e-5, atol=1e-5)
+
+
+def test_drop_path_follows_the_mode():
+    layer, x = al.HAB(8, drop_path=0.9), torch.randn(8, 8, 3, 3)
+    twin = al.fuse(layer)
+    assert not twin(x).allclose(twin(x))
+    layer.eval()
+    assert operators_of(twin, x) & KERNELS
+
+
+@every_block
+def test_gradients_and_their_gradients_equal_the_plain_ones(case):
+    layer, inputs = made(case)
+    leaves = [inputs[0].requires_grad_(), *layer.parameters()]
+
+    @torch.enable_grad()
+    def derivatives(module):
+        (slope,) = torch.autograd.grad(tree_leaves(module(*inputs))[0].sin().sum(), inputs[0], create_graph=True)
+        return gradients(module(*inputs), leaves), gradients(slope, leaves)
+
+    assert_close(derivatives(al.fuse(layer)), derivatives(layer), rtol=1e-3, atol=1e-3)
+
+
+@every_block
+def test_calls_that_the_kernels_cannot_take(case):
+    layer, inputs = made(case)
+    twin, expected = al.fuse(layer), layer(*inputs)
+    with al.attention_backend("sdpa"):
+        assert not operators_of(twin, *inputs) & KERNELS
+    with pytest.raises(ValueError, match=r"\(B, 16, H, W\)"):
+        twin(inputs[0][:, 1:], *inputs[1:])
+    for graph in (torch.fx.symbolic_trace(twin), torch.export.export(twin, tuple(inputs)).module()):
+        assert not [name for name in operators_of(graph, *inputs) if name in KERNELS]
+        assert_close(graph(*inputs), expected, **CLOSE)
+    assert al.count_cost(twin, *(x.shape for x in inputs)) == al.count_cost(layer, *(x.shape for x in inputs))
+
+
+@every_block
+def test_the_kernels_run_under_vmap_autocast_and_the_compiler(case):
+    torch.compiler.reset()
+    layer, inputs = made(case)
+    twin, expected = al.fuse(layer), layer(*inputs)
+    mapped = torch.vmap(twin)(*(x[:, None] for x in inputs))
+    assert_close([y[:, 0] for y in tree_leaves(mapped)], tree_leaves(expected), **CLOSE)
+    with torch.autocast("cpu"):
+        halves = [x.bfloat16() for x in inputs]
+        assert tree_leaves(twin(*halves))[0].dtype == tree_leaves(layer(*halves))[0].dtype
+        assert operators_of(twin, *halves) & KERNELS
+    graphs = []
+    compiled = torch.compile(twin, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    assert_close(compiled(*inputs), expected, **CLOSE)
+    assert any(kernel in graphs[0] for kernel in KERNELS)
+
+
+@every_block
+def test_the_operators_are_registered_correctly_and_count_their_work(case):
+    calls = []
+
+    class Calls(Recorder):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if str(operator.overloadpacket) in KERNELS:
+                calls.append((operator, args))
+            return operator(*args, **(kwargs or {}))
+
+    layer, inputs = case.small().requires_grad_(False), case.inputs(2, 16, 8, 12)
+    with Calls():
+        al.fuse(layer)(*inputs)
+    ((operator, arguments),) = calls
+    torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
+    with FlopCounterMode(display=False) as counter:
+        operator(*arguments)
+    of_dictionary = 2 * 64 * 16 * (8 + 16) if len(inputs) > 1 else 0  # the children make its keys and values
+    assert (
+        counter.get_total_flops() // 2 + of_dictionary == al.count_cost(layer, *(x.shape for x in inputs)).multiply_adds
+    )
+
+
+@torch.enable_grad()
+def test_a_twin_trains_under_the_compiler_and_with_checkpointing():
+    torch.compiler.reset()
+    model, image = small("mlaan-x2"), torch.rand(2, 3, 9, 6)
+    leaves, twin = list(model.parameters()), al.fuse(model)
+    expected = gradients(model(image), leaves)
+    assert_close(gradients(torch.compile(twin, fullgraph=True, backend="aot_eager")(image), leaves), expected, **CLOSE)
+    twin.set_grad_checkpointing()
+    assert_close(gradients(twin(image), leaves), expected, **CLOSE)
+
+
+@pytest.mark.parametrize("name", ["mlaan-x2", "hat-x2", "carn-x2"])
+def test_a_twin_can_be_copied_pickled_and_saved(name, tmp_path):
+    twin, image, file = al.fuse(small(name)), torch.rand(1, 3, 5, 7), io.BytesIO()
+    torch.save(twin, file)
+    al.save_pretrained(twin, tmp_path)
+    others = (
+        copy.deepcopy(twin),
+        torch.load(io.BytesIO(file.getvalue()), weights_only=False),
+        al.from_pretrained(tmp_path),
+    )
+    for other in others:
+        assert_close(other(image), twin(image), **CLOSE)
+
+
+def test_buffers_are_used_again_only_once_free_and_go_with_the_twin():
+    gc.collect()
+    twin, (first, second) = al.fuse(al.MLAAB(16, kernel="additive")), torch.randn(2, 1, 16, 64, 64)
+    corner = twin(first)[..., :2, :2]
+    before, address = corner.clone(), twin(second).data_ptr()
+    assert twin(second).data_ptr() == address
+    assert corner.equal(before)
+    shelf = weakref.ref(pool.shared_pool().shelf)
+    del twin
+    assert shelf() is None
+
+
+def test_upscale_eval_and_the_trainer_fuse_by_themselves(tmp_path):
+    write(tmp_path / "images/a.png", noise(40, 40))
+    al.save_pretrained(small("mlaan-x2"), tmp_path / "model")
+    assert operators_of(al.upscale, small("hat-x2"), noise(8, 8)) & KERNELS
+    assert operators_of(run, "eval", tmp_path / "model", tmp_path / "images", "--device=cpu") & KERNELS
+    options = [f"--set=init={tmp_path / 'model'}", "--set=steps=1", "--set=data.patch=8", "--set=compile=true"]
+    with torch.enable_grad():
+        ran = operators_of(run, "train", "finetune", "--data", tmp_path / "images", "--out", tmp_path / "run", *options)
+    assert "attnlayers.mlaab_backward" in ran or torch.cuda.is_available()
+
+
+def test_upscaling_with_mlaan_loads_neither_timm_nor_the_compiler():
+    code = (
+        "import sys, torch, attnlayers as al; al.upscale(al.create_model('mlaan-x2', depth=1), torch.rand(3, 8, 8));"
+        "print([name for name in ('timm', 'torch._dynamo') if name in sys.modules])"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"

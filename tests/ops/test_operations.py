@@ -1,0 +1,135 @@
+"""Every operation, on every backend and instruction set, against the float64 oracles."""
+
+from contextlib import nullcontext
+from dataclasses import astuple
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import attnlayers as al
+from attnlayers import ops
+
+from ..helpers import assert_near, gradients
+from ..native.libraries import NAMES, load, running_on
+from ..reference import operations as oracle
+
+LIMITS = {torch.float32: 2e-5, torch.bfloat16: 3e-2}  # of the relative error's norm
+sides = st.integers(1, 40)
+LAYOUTS = {  # the same values, with other strides
+    "contiguous": lambda x: x,
+    "slice of the channels": lambda x: torch.stack([x, x, x], 3)[:, :, :, 1],
+    "channels first": lambda x: x.movedim((1, 2), (-2, -1)).contiguous().movedim((-2, -1), (1, 2)),
+    "every second column": lambda x: x.repeat_interleave(2, 2)[:, :, ::2],
+    "crop": lambda x: torch.cat([x, x], 2)[:, :, : x.shape[2]],
+}
+layouts = st.sampled_from(sorted(LAYOUTS))
+
+
+@st.composite
+def tiles(draw, square=False):
+    lengths = st.sampled_from([16, 2, 3, 7, 8, 20] if square else [None, 1, 4, 5, 16])
+    height = draw(lengths)
+    width = height if square else draw(lengths.filter(lambda width: (height, width) != (1, 1)))
+    return ops.Tiles(height, width, *(draw(st.integers(0, (length or 1) - 1)) for length in (height, width)))
+
+
+def draw_neighbourhood(data, kind, shape):
+    """A neighbourhood, the oracle for it, and a bias table or None."""
+    if kind == "categories":
+        labels = torch.randint(data.draw(st.sampled_from([1, 5, 10**6])), (shape[0], shape[1] * shape[2]))
+        size = data.draw(st.sampled_from([128, 5, 24, 300]))
+        return (
+            ops.Categories(labels, size),
+            lambda q, k, v, _, scale: oracle.category_attention(q, k, v, scale, labels, size),
+            None,
+        )
+    if kind == "overlapping":
+        windows = ops.Overlapping(data.draw(st.sampled_from([16, 3, 8])), data.draw(st.sampled_from([4, 0, 1])))
+        function = oracle.overlapping_attention
+    else:
+        windows, function = data.draw(tiles(square=kind == "windows")), oracle.tiled_attention
+    table = None if kind == "tiles" else torch.randn(ops.table_side(windows) ** 2, shape[3])
+    return windows, lambda *arguments: function(*arguments, *astuple(windows)), table
+
+
+def check(function, exact, inputs, dtype, layout="contiguous"):
+    """The output and the gradients. Maps are rounded to ``dtype`` for both sides; a bias table stays float32."""
+    inputs = [(x.to(dtype) if x.ndim > 2 else x).requires_grad_() for x in inputs]
+    wide = [x.detach().double().requires_grad_() for x in inputs]
+    actual, expected = function(*(LAYOUTS[layout](x) if x.ndim > 2 else x for x in inputs)), exact(*wide)
+    assert actual.dtype == dtype
+    assert_near(actual, expected, LIMITS[dtype])
+    assert_near(gradients(actual, inputs), gradients(expected, wide), LIMITS[dtype])
+
+
+@pytest.mark.parametrize("dtype", LIMITS, ids=str)
+@pytest.mark.parametrize("kind", ["windows", "tiles", "overlapping", "categories"])
+@pytest.mark.parametrize("backend", [*NAMES, "sdpa", "reference"])
+def test_softmax_attention(backend, kind, dtype):
+    native = backend in NAMES and load(backend)
+
+    @settings(max_examples=20 if native else 8)
+    @given(st.data(), st.integers(1, 2), sides, sides, st.integers(1, 3), st.sampled_from([12, 1, 5, 30, 35]), layouts)
+    def drawn(data, batch, height, width, heads, head_width, layout):
+        torch.manual_seed(height * width)
+        shape, scale = (
+            (batch, height, width, heads, head_width),
+            data.draw(st.sampled_from([1, -0.5])) * head_width**-0.5,
+        )
+        neighbourhood, exact, table = draw_neighbourhood(data, kind, shape)
+        threads = running_on(backend, data.draw(st.integers(1, 3))) if native else nullcontext()
+        with threads, al.attention_backend("native" if native else backend):
+            check(
+                lambda q, k, v, table=None: ops.attention(q, k, v, neighbourhood, table, scale),
+                lambda q, k, v, table=None: exact(q, k, v, table, scale),
+                [*torch.randn(3, *shape), *([] if table is None else [table])],
+                dtype,
+                layout,
+            )
+
+    drawn()
+
+
+@pytest.mark.parametrize("instruction_set", NAMES)
+def test_a_whole_image_in_several_tasks_with_scores_far_apart(instruction_set):
+    q, k, v = torch.randn(3, 1, 47, 45, 1, 4)
+    with running_on(instruction_set, threads=2):
+        actual = ops.attention(q, k, v, ops.WHOLE, scale=20.0)
+    assert_near(actual, oracle.tiled_attention(q.double(), k.double(), v.double(), None, 20.0, None, None, 0, 0), 2e-5)
+
+
+@pytest.mark.parametrize("instruction_set", NAMES)
+def test_a_bias_of_minus_infinity_hides_keys_and_nan_stays_in_its_window(instruction_set):
+    (q, k, v), table = torch.randn(3, 1, 20, 40, 1, 4), torch.full((39**2, 1), -torch.inf)
+    table[39**2 // 2] = 0  # each query sees itself alone
+    k[0, 3, 25] = torch.nan
+    with running_on(instruction_set):
+        out = ops.attention(q, k, v, ops.windows(20), table)
+    torch.testing.assert_close(out[:, :, :20], v[:, :, :20])
+    assert out[:, :, 20:].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", LIMITS, ids=str)
+@pytest.mark.parametrize("backend", ["eager", "reference"])
+@given(height=sides, width=sides, neighbourhood=tiles(), layout=layouts)
+def test_additive_attention(backend, dtype, height, width, neighbourhood, layout):
+    torch.manual_seed(height * width)
+    with al.attention_backend(backend):
+        check(
+            lambda *maps: ops.additive_context(*maps, neighbourhood),
+            lambda *maps: oracle.additive_context(*maps, *astuple(neighbourhood)),
+            [*torch.randn(2, 2, height, width, 2, 3), torch.randn(2, height, width, 2, 1)],
+            dtype,
+            layout,
+        )
+
+
+@pytest.mark.parametrize("backend", ["eager", "reference"])
+@given(height=sides, width=sides, channels=st.integers(1, 23), layout=layouts)
+def test_the_shift(backend, height, width, channels, layout):
+    with al.attention_backend(backend):
+        check(
+            ops.shift_channels, oracle.shift_channels, [torch.randn(2, height, width, channels)], torch.float32, layout
+        )
