@@ -33,6 +33,7 @@ test-neon: $(READY)
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CSRC)/* tests/native/*.cpp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

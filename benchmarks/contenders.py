@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -14,15 +15,25 @@ import torch
 from torch import Tensor, nn
 
 import attnlayers as al
+from attnlayers.models.network import Network
 from attnlayers.pretrained.official.checkpoints import export_official
 
 LAYERS = {"MLAW": 64, "HAB": 180, "OCAB": 180}
+REAL_ESRGAN = "realesr-general-x4v3"
+SIDES = {
+    "plain": "ours, plain",
+    "fused": "ours, fused",
+    "upscale": "`al.upscale`",
+    "triton": "ours, on Triton",
+    "spandrel": "spandrel",
+    "oracle": "the test oracle",
+}
 
 
 @dataclass(frozen=True)
 class Contender:
-    subject: str  # a variant's name, or one of LAYERS
-    side: str = "ours"  # or "triton"; or the baselines, "spandrel" and "oracle"
+    subject: str  # a variant's name, one of LAYERS, or REAL_ESRGAN
+    side: str = "fused"  # one of SIDES
     size: int = 256
     batch: int = 1
     training: bool = False
@@ -30,18 +41,26 @@ class Contender:
     compiled: bool = False
     groups: int | None = None  # cut a transformer down to this many residual groups
 
+    def how(self) -> str:
+        words = [SIDES[self.side], "bf16" if self.bf16 else "float32"]
+        return ", ".join([*words, "compiled"] if self.compiled else words)
+
     def build(self, device: str) -> tuple[nn.Module, Tensor]:
         torch.manual_seed(0)
         if self.subject in LAYERS:
             channels = LAYERS[self.subject]
             module = getattr(al, self.subject)(channels, device=device)
+        elif self.subject == REAL_ESRGAN:  # with random weights, which take as long as the trained ones
+            from spandrel.architectures.Compact import SRVGGNetCompact
+
+            channels, module = 3, SRVGGNetCompact(num_feat=64, num_conv=32, upscale=4).to(device)
         else:
             settings = {"depths": [6] * self.groups} if self.groups else {}
             channels, module = 3, al.create_model(self.subject, **settings, device=device)
         return module, torch.rand(self.batch, channels, self.size, self.size, device=device)
 
     def flops(self) -> int:
-        """Counted on our network, where fused attention counts too. A training step is three forward passes."""
+        """Counted on the plain network. A training step is three forward passes."""
         module, x = self.build("meta")
         return 2 * al.count_cost(module, x.shape).multiply_adds * (3 if self.training else 1)
 
@@ -66,16 +85,24 @@ def serve(contender: Contender, device: str, pipe: Connection) -> None:
 
 def _prepare(contender: Contender, device: str) -> Callable[[], None]:
     module, x = contender.build(device)
-    if contender.side == "spandrel":
+    if contender.side == "spandrel" and isinstance(module, Network):
         module = _peer(module).to(device)
     module.train(contender.training)
-    forward = _oracle(contender.subject, module) if contender.side == "oracle" else module
+    forward: Callable[[Tensor], Tensor] = module
+    if contender.side == "oracle":
+        forward = _oracle(contender.subject, module)
+    elif contender.side == "fused":
+        forward = al.fuse(module)
+    elif contender.side == "upscale":
+        forward = partial(al.upscale, module, precision="bf16" if contender.bf16 else "float32")
     if contender.compiled:  # block by block on both sides: whole networks take many minutes to compile
-        blocks = [m for m in module.modules() if re.fullmatch("HAB|OCAB|ATD(Transformer)?Layer", type(m).__name__)]
+        blocks = [
+            m for m in module.modules() if re.fullmatch("MLAAB|HAB|OCAB|ATD(Transformer)?Layer", type(m).__name__)
+        ]
         assert blocks, "found no blocks to compile"
         for block in blocks:
             block.compile(dynamic=False)
-    optimizer = torch.optim.Adam(module.parameters(), 1e-5) if contender.training else None
+    optimizer = torch.optim.Adam(module.parameters(), 1e-5, fused=True) if contender.training else None
 
     def step() -> None:
         with (

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import torch
 
+from attnlayers.ops.backends.native import library
+
 RESULTS = Path(__file__).parents[1] / "docs" / "results"
 PICTURES = RESULTS.with_name("pictures")
 
@@ -14,7 +16,7 @@ def hardware(device: str) -> str:
         return torch.cuda.get_device_name()
     info = Path("/proc/cpuinfo").read_text()
     name = "".join(re.findall(r"model name\s*: (.*)", info)[:1]) or "a CPU"
-    extension = " with AMX" if "amx_bf16" in info else " with AVX-512 BF16" if "avx512_bf16" in info else ""
+    extension = f" with {library.active.instruction_set.title}" if library.active else ", without native kernels"
     return f"{name}{extension}, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
 
 

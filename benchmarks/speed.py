@@ -5,19 +5,38 @@ Each suite writes its table, and the scaling suite its plot, to ``docs/results``
 
 import argparse
 import multiprocessing
+import os
+import subprocess
+import sys
 import time
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from statistics import median
 from typing import NamedTuple
+from unittest import mock
 
 import torch
-import torch.nn.functional as F
 
-from .contenders import LAYERS, Contender, serve
+from attnlayers.ops.backends.native import library
+
+from .contenders import LAYERS, REAL_ESRGAN, SIDES, Contender, serve
 from .report import RESULTS, hardware, write_table
 
 Race = list[Contender]  # the first is the baseline
+
+# Page faults are very costly on some machines, and would then decide the race. With these, glibc keeps its memory.
+KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "16000000000", "MALLOC_MMAP_MAX_": "0"}
+ONLY_AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+HEADER = [
+    "Subject",
+    "Work",
+    "Run as",
+    "Seconds",
+    "Speed-up",
+    "GFLOP/s (share of a product's)",
+    "Seconds, default allocator",
+    "Peak MB",
+]
 
 
 class Timing(NamedTuple):
@@ -25,45 +44,76 @@ class Timing(NamedTuple):
     peak: int
 
 
+class Result(NamedTuple):
+    fair: Timing | None  # with an allocator that keeps its memory; None if it ran out of memory
+    default: Timing | None
+
+
+def has_bf16(device: str) -> bool:
+    return device == "cuda" or (library.active is not None and library.active.instruction_set.has_bf16)
+
+
 def suites(device: str) -> dict[str, list[Race]]:
     gpu = device == "cuda"
 
-    def versus(subject: str, *variations: dict, **common: object) -> Race:
-        """Spandrel's default, and each variation of it. On a GPU, all in bf16 and Triton too."""
-        peer = Contender(subject, "spandrel", bf16=gpu, **common)
-        race = [peer, *(replace(peer, **variation) for variation in variations)]
-        return list(
-            dict.fromkeys(race + [replace(each, side="triton") for each in race if gpu and each.side == "ours"])
-        )
+    def race(baseline: Contender, *variations: dict) -> Race:
+        """The baseline and each variation of it. On a GPU, all are in bf16, and Triton takes the place of fusing."""
+        everyone = [baseline, *(replace(baseline, **variation) for variation in variations)]
+        if gpu:
+            everyone = [replace(each, bf16=True, side=each.side.replace("fused", "triton")) for each in everyone]
+        return [each for each in dict.fromkeys(everyone) if has_bf16(device) or not each.bf16]
 
-    ours, ours_bf16 = {"side": "ours"}, {"side": "ours", "bf16": True}
+    def versus(subject: str, *variations: dict, **common: object) -> Race:
+        return race(Contender(subject, "spandrel", **common), *variations)
+
+    plain, fused, bf16 = {"side": "plain"}, {"side": "fused"}, {"bf16": True}
+    every_way = [plain, fused, fused | bf16, {"side": "upscale"}]
     patches = {"size": 64, "batch": 8 if gpu else 2, "training": True}
-    compiled = [{"compiled": True}, ours, ours | {"compiled": True}]
+    compiled = [{"compiled": True}, plain, plain | {"compiled": True}, fused]
     whole_or_cut = {"size": 256} if gpu else {"size": 128, "groups": 1}
+    uncompiled = fused | {"compiled": False}
+    mlaan_step = Contender("mlaan-x4", "plain", training=True, compiled=True)
+    recipes = [{"batch": 16, "size": 48}, {"batch": 4, "size": 32}]  # of mlaan/x4 and finetune
     return {
         "targets": [
-            versus("hat-x4", ours, ours_bf16),
-            [*versus("atd-light-x4", ours, ours_bf16), Contender("mlaan-x4", bf16=gpu)],
-            versus("hat-s-x4", ours, ours_bf16, **patches),
-            versus("atd-light-x4", ours, ours_bf16, **patches),
+            versus(REAL_ESRGAN, *(way | {"subject": "mlaan-x4"} for way in every_way)),
+            versus("atd-light-x4", *every_way),
+            versus("hat-x4", *every_way),
+            *(
+                race(replace(mlaan_step, **batch, bf16=rounded), uncompiled)
+                for batch in recipes
+                for rounded in ([False, True] if has_bf16(device) and not gpu else [False])
+            ),
         ],
         "networks": [
-            versus(name, ours, {"bf16": True}, ours_bf16, size=256 if gpu else 128) for name in ("hat-s-x4", "atd-x4")
+            *(
+                versus(name, plain, fused, bf16, fused | bf16, size=256 if gpu else 128)
+                for name in ("hat-s-x4", "atd-x4")
+            ),
+            *(versus(name, plain, plain | bf16, **patches) for name in ("hat-s-x4", "atd-light-x4")),
         ],
         "compiled": [
-            versus("hat-x4", *compiled, *(each | {"bf16": True} for each in compiled), **whole_or_cut),
+            versus("hat-x4", *compiled, *(each | bf16 for each in compiled), **whole_or_cut),
             versus("atd-light-x4", *compiled, **whole_or_cut),
-            versus("hat-s-x4", *compiled, **whole_or_cut | patches),
+            versus("hat-s-x4", *compiled[:3], **whole_or_cut | patches),
         ],
         "oracles": [
-            [Contender(name, side, size=128) for side in ("oracle", "ours")]
+            race(Contender(name, "oracle", size=128), plain, *([] if name == "MLAW" else [fused]))
             for name in ("carn-x4", "carn-m-x4", "mlaan-x4", *LAYERS)
             if not gpu
         ],
         "scaling": [
-            versus("atd-light-x4", ours, size=size) for size in ((128, 256, 512, 1024) if gpu else (128, 256, 448))
+            versus("atd-light-x4", fused, size=size) for size in ((128, 256, 512, 1024) if gpu else (128, 256, 448))
         ],
     }
+
+
+def measure(race: Race, device: str, rounds: int) -> list[Result]:
+    """Run the race with each allocator. One that keeps its memory says nothing about the memory that is needed."""
+    default = run_race(race, device, rounds)
+    with mock.patch.dict(os.environ, KEEP_MEMORY):
+        fair = default if device == "cuda" else run_race(race, device, rounds)
+    return [Result(*timings) for timings in zip(fair, default, strict=True)]
 
 
 def run_race(race: Race, device: str, rounds: int) -> list[Timing | None]:
@@ -83,12 +133,8 @@ def run_race(race: Race, device: str, rounds: int) -> list[Timing | None]:
         pipe.send(True)
         return pipe.recv()
 
-    # A first run compiles or tunes kernels. For eager runs on the CPU that is slight, and the median drops it.
-    warming = [pipe for pipe, each in zip(pipes, race, strict=True) if device == "cuda" or each.compiled]
-    for pipe in warming:
-        pipe.send(True)
-    for pipe in warming:
-        pipe.recv()
+    for pipe in pipes:  # a first run compiles or tunes kernels, and faults in the memory
+        once(pipe)
     laps = [[once(pipe) for pipe in pipes] for _ in range(rounds)]
     for pipe, process in zip(pipes, processes, strict=True):
         pipe.send(False)
@@ -97,49 +143,59 @@ def run_race(race: Race, device: str, rounds: int) -> list[Timing | None]:
 
 
 def product_rate(device: str, bf16: bool) -> float:
-    """FLOP/s of a large matrix product, through whichever of BLAS and a 1x1 convolution is faster."""
+    """FLOP/s of a large matrix product: oneDNN's on the CPU, where it is a 1x1 convolution."""
     n = 4096 if device == "cuda" else 1024
     a, b = torch.randn(2, n, n, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
+    image, weight = a[None, None].permute(0, 3, 1, 2), b[..., None, None]
     best = 0.0
-    for product in [lambda: a @ b, lambda: F.conv2d(a[None, None].permute(0, 3, 1, 2), b[..., None, None])] * 10:
+    for _ in range(50):
         began = time.perf_counter()
-        product().flatten()[0].item()
+        product = (
+            a @ b if device == "cuda" else torch.mkldnn_convolution(image, weight, None, [0, 0], [1, 1], [1, 1], 1)
+        )
+        product[(0,) * product.ndim].item()
         best = max(best, 2 * n**3 / (time.perf_counter() - began))
     return best
 
 
-def describe(race: Race, timings: list[Timing | None], rates: dict[bool, float]) -> list[list[str]]:
-    rows, baseline = [], timings[0]
-    for each, timing in zip(race, timings, strict=True):
+def describe(race: Race, results: list[Result], rates: dict[bool, float]) -> list[list[str]]:
+    rows, first, baseline = [], race[0], results[0].fair
+    for each, (fair, default) in zip(race, results, strict=True):
         subject = each.subject + (f", {each.groups} group" if each.groups else "")
         work = f"{'step' if each.training else 'inference'}, {each.batch}x{each.size}x{each.size}"
-        how = f"{each.side}, {'bf16' if each.bf16 else 'float32'}" + ", compiled" * each.compiled
-        if timing is None:
-            rows.append([subject, work, how, "out of memory", "", "", ""])
+        if fair is None or default is None:
+            rows.append([subject, work, each.how(), "out of memory", "", "", "", ""])
             continue
-        ratios = [a / b for a, b in zip(baseline.seconds, timing.seconds, strict=True)] if baseline else []
-        rate = each.flops() / median(timing.seconds)
-        speed_up = f"{median(ratios):.2f}x" if ratios else ""
-        memory = "" if each.compiled else f"{timing.peak / 1e6:,.0f}"  # the compiler's own memory would count
+        speed_up = "the baseline" if each is first else ""
+        if baseline and each is not first:
+            ratio = median(a / b for a, b in zip(baseline.seconds, fair.seconds, strict=True))
+            name = "plain, compiled" if first.side == "plain" else SIDES[first.side]
+            speed_up = f"{ratio:.2f}x {name}" if first.subject == each.subject else f"{ratio:.2f}x {first.subject}"
+        rate = each.flops() / median(fair.seconds)
         achieved = f"{rate / 1e9:,.0f} ({rate / rates[each.bf16]:.0%})"
-        rows.append([subject, work, how, f"{median(timing.seconds):.3g}", speed_up, memory, achieved])
+        memory = "" if each.compiled else f"{default.peak / 1e6:,.0f}"  # the compiler's own memory would count
+        seconds, default_seconds = (f"{median(timing.seconds):.3g}" for timing in (fair, default))
+        rows.append([subject, work, each.how(), seconds, speed_up, achieved, default_seconds, memory])
     return rows
 
 
-def plot(races: list[Race], timings: list[list[Timing | None]], device: str) -> None:
+def plot(races: list[Race], results: list[list[Result]], device: str) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 3.2), layout="constrained")
     figure.suptitle(f"{races[0][0].subject} inference on {hardware(device)}", fontsize=10)
-    measures = {"seconds": lambda t: median(t.seconds), "peak memory above idle (MB)": lambda t: t.peak / 1e6}
-    for axes, (label, measure) in zip(figure.subplots(1, 2), measures.items(), strict=True):
+    measures = {
+        "seconds": lambda r: median(r.fair.seconds),
+        "peak memory above idle (MB)": lambda r: r.default.peak / 1e6,
+    }
+    for axes, (label, read) in zip(figure.subplots(1, 2), measures.items(), strict=True):
         for index, contender in enumerate(races[0]):
             points = [
-                (race[0].size ** 2 / 1e3, measure(row[index]))
-                for race, row in zip(races, timings, strict=True)
-                if row[index]
+                (race[0].size ** 2 / 1e3, read(row[index]))
+                for race, row in zip(races, results, strict=True)
+                if all(row[index])
             ]
-            axes.plot(*zip(*points, strict=True), "o-", label=contender.side.replace("ours", "attnlayers"))
+            axes.plot(*zip(*points, strict=True), "o-", label=SIDES[contender.side].replace("ours", "attnlayers"))
         axes.set(xlabel="thousands of input pixels", ylabel=label, xlim=0, ylim=0)
         axes.legend(frameon=False)
     figure.savefig(RESULTS / f"{device}-scaling.png", dpi=110)
@@ -154,18 +210,26 @@ def main() -> None:
     for name, races in suites(options.device).items():
         if not races or name not in (options.suite or [name]):
             continue
-        rates = {bf16: product_rate(options.device, bf16) for bf16 in (False, True)}
-        timings = [run_race(race, options.device, options.rounds) for race in races]
+        device = options.device
+        rates = {bf16: product_rate(device, bf16) for bf16 in {False, has_bf16(device)}}
+        results = [measure(race, device, options.rounds) for race in races]
+        kernels = library.active.name if library.active else "sdpa"
+        products = " and ".join(
+            f"{rates[bf16] / 1e9:,.0f} GFLOP/s in {'bf16' if bf16 else 'float32'}" for bf16 in sorted(rates)
+        )
         write_table(
-            f"{options.device}-{name}",
-            f"python -m benchmarks.speed --device {options.device} --suite {name} --rounds {options.rounds}",
-            options.device,
-            ["Subject", "Work", "Run as", "Seconds", "Speed-up", "Peak MB", "GFLOP/s (of a product's)"],
-            [row for race, each in zip(races, timings, strict=True) for row in describe(race, each, rates)],
-            f"A matrix product gave {rates[False] / 1e9:,.0f} GFLOP/s in float32, {rates[True] / 1e9:,.0f} in bf16.",
+            f"cpu-targets-{kernels}" if (device, name) == ("cpu", "targets") else f"{device}-{name}",
+            f"python -m benchmarks.speed --device {device} --suite {name} --rounds {options.rounds}",
+            device,
+            HEADER,
+            [row for race, each in zip(races, results, strict=True) for row in describe(race, each, rates)],
+            f"{'A' if device == 'cuda' else 'The oneDNN'} matrix product gave {products}.",
         )
         if name == "scaling":
-            plot(races, timings, options.device)
+            plot(races, results, device)
+        if (device, name) == ("cpu", "targets") and kernels in ("amx", "avx512_bf16", "avx512"):
+            again = [sys.executable, "-m", __spec__.name, "--suite=targets", f"--rounds={options.rounds}"]
+            subprocess.run(again, env=os.environ | ONLY_AVX2, check=True)
 
 
 if __name__ == "__main__":

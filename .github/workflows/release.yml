@@ -11,7 +11,7 @@ jobs:
   tests:
     uses: ./.github/workflows/tests.yml
 
-  build:
+  source:
     needs: tests
     runs-on: ubuntu-latest
     steps:
@@ -27,11 +27,34 @@ jobs:
           PIP_NO_CACHE_DIR: "1"
       - uses: actions/upload-artifact@v4
         with:
-          name: dist
-          path: dist
+          name: dist-source
+          path: dist/*.tar.gz
+
+  wheels:
+    needs: source
+    strategy:
+      matrix:
+        os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest, windows-latest]
+    runs-on: ${{ matrix.os }}
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          name: dist-source
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python -m pip install "cibuildwheel>=4,<5"
+      - run: python -m cibuildwheel --output-dir dist ./*.tar.gz # its settings are in pyproject.toml
+      - uses: actions/upload-artifact@v4
+        with:
+          name: dist-${{ matrix.os }}
+          path: dist/*.whl
 
   publish:
-    needs: build
+    needs: wheels
     runs-on: ubuntu-latest
     environment: pypi
     permissions:
@@ -39,6 +62,7 @@ jobs:
     steps:
       - uses: actions/download-artifact@v4
         with:
-          name: dist
+          pattern: dist-*
+          merge-multiple: true
           path: dist
       - uses: pypa/gh-action-pypi-publish@release/v1

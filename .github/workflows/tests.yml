@@ -27,3 +27,18 @@ jobs:
       - run: .ci/run
         env:
           PIP_NO_CACHE_DIR: "1" # torch's wheels would otherwise take the runner's disk twice
+
+  kernels:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: sudo apt-get update && sudo apt-get install --yes g++-aarch64-linux-gnu qemu-user
+      - run: make test-asan test-neon
+        env:
+          PIP_NO_CACHE_DIR: "1"

@@ -9,13 +9,13 @@ from ..ops.backends.native import library
 from ..ops.backends.native.arguments import Named, as_maps, dense, maps, sizes
 from ..ops.backends.native.operators import register
 from . import pool
-from .stock import Twin, is_ordinary
+from .stock import Twin, is_ordinary, wants_bf16
 
 _FEWEST_CHANNELS = 32  # with fewer, the transforms cost more than they save
 
 
 class FusedConv2d(Twin, nn.Conv2d):
-    """It computes in float32 under autocast too."""
+    """It computes in float32 under autocast too, unless the processor has AMX, whose bfloat16 saves more."""
 
     @classmethod
     def can_replace(cls, block: Any) -> bool:
@@ -29,6 +29,8 @@ class FusedConv2d(Twin, nn.Conv2d):
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        if wants_bf16() and library.active is not None and library.active.name == "amx":
+            return nn.Conv2d.forward(self, x)
         shapes = {"weight": (self.out_channels, self.in_channels, 3, 3), "bias": (self.out_channels,)}
         weights = self.weights_for(x, self.in_channels, shapes) if self.may_use_kernels(x) else None
         if weights is None:

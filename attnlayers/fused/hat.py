@@ -100,7 +100,7 @@ def _is_random(drop_path: DropPath) -> bool:
     return drop_path.training and drop_path.drop_prob > 0
 
 
-def _fused(block: FusedHAB | FusedOCAB, x: Tensor, cab: CAB | None, cab_weight: float) -> Tensor | None:
+def _fused(block: Any, x: Tensor, cab: CAB | None, cab_weight: float) -> Tensor | None:
     """The block's output, or None if the kernel cannot take the call."""
     windows, gate = block.attention.windows, cab.gate if cab is not None else None
     if isinstance(gate, SqueezeExcite) and gate.add_maxpool:

@@ -37,7 +37,8 @@ int main() {
     }
 
     char message[256] = {};
-    std::cout.put(char(attnlayers_run(kernel.data(), arguments.data(), int(arguments.size()), nullptr, message, sizeof message)));
+    std::cout.put(
+        char(attnlayers_run(kernel.data(), arguments.data(), int(arguments.size()), nullptr, message, sizeof message)));
     std::cout.write(message, sizeof message);
     for (const std::vector<char>& block : blocks) std::cout.write(block.data(), block.size());
     std::cout.flush();

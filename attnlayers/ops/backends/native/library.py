@@ -60,7 +60,9 @@ class Library:
     def run(self, kernel: str, arguments: Mapping[str, Tensor | float]) -> None:
         """Call a kernel, without the GIL."""
         entries = [
-            (name.encode(), value.data_ptr(), 0) if isinstance(value, Tensor) else (name.encode(), None, value)
+            _Argument(name.encode(), data=value.data_ptr())
+            if isinstance(value, Tensor)
+            else _Argument(name.encode(), number=value)
             for name, value in arguments.items()
         ]
         array, message = (_Argument * len(entries))(*entries), ctypes.create_string_buffer(256)
@@ -72,7 +74,7 @@ class Library:
 
 
 def _load_best() -> tuple[Library | None, dict[str, str]]:
-    reasons = {}
+    reasons: dict[str, str] = {}
     for name in INSTRUCTION_SETS:
         try:
             return Library(name), reasons

@@ -82,13 +82,15 @@ void atd_windows(const Call& call) {
   const Neighbourhood windows(call);
   const BiasTable bias(call, "window.bias_table", windows, heads);
   const LayerNorm norm(call, "norm", channels);
-  const Linear to_qkv(call, "qkv", channels, 3 * channels, call.bf16), proj(call, "window.proj", channels, channels, call.bf16);
+  const Linear to_qkv(call, "qkv", channels, 3 * channels, call.bf16),
+      proj(call, "window.proj", channels, channels, call.bf16);
   const Index most_pixels = windows.most_queries();
 
   Tasks tasks(call.integer("batch") * windows.groups_per_sample());
   call.run([&](int) {
     GroupAttention attention(heads, head_width, 1 / std::sqrt(float(head_width)), bias, call.bf16);
-    const auto dictionary = call.has("entries") ? std::make_unique<DictionaryAttention>(call, channels, most_pixels) : nullptr;
+    const auto dictionary =
+        call.has("entries") ? std::make_unique<DictionaryAttention>(call, channels, most_pixels) : nullptr;
     const Buffer residual(channels, most_pixels), normalised(channels, most_pixels), qkv(3 * channels, most_pixels);
     Group group;
     for (Index task; tasks.take(task);) {

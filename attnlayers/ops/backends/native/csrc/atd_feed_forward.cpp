@@ -59,7 +59,8 @@ class Worker {
         if (lead < layer_.height) expand(sample, lead, left, std::min(kPixelsAtOnce, layer_.width - left));
       }
       for (Index left = 0; left < layer_.width; left += kPixelsAtOnce) {
-        if (lead - layer_.reach >= first) reduce(sample, lead - layer_.reach, left, std::min(kPixelsAtOnce, layer_.width - left));
+        if (lead - layer_.reach >= first)
+          reduce(sample, lead - layer_.reach, left, std::min(kPixelsAtOnce, layer_.width - left));
       }
     }
   }
@@ -84,7 +85,8 @@ class Worker {
 
   void reduce(Index sample, Index row, Index left, Index count) {
     for (Index channel = 0; channel < layer_.hidden; channel += kLanes) {
-      for (Index pixel = 0; pixel < count; pixel += kPixelsInRegisters) mix(row, left + pixel, channel, wide_.from(pixel));
+      for (Index pixel = 0; pixel < count; pixel += kPixelsInRegisters)
+        mix(row, left + pixel, channel, wide_.from(pixel));
     }
     apply(layer_.fc2, layer_.hidden, layer_.channels, wide_, count, narrow_);
     const Index first = row * layer_.width + left;

@@ -71,7 +71,8 @@ class SamplePool {
     };
     for (Index entry = 0; entry < entries_; ++entry) {
       const float weight = total(channels_, entry);
-      for (Index channel = 0; channel < channels_; ++channel) out[entry * channels_ + channel] = total(channel, entry) / weight;
+      for (Index channel = 0; channel < channels_; ++channel)
+        out[entry * channels_ + channel] = total(channel, entry) / weight;
     }
   }
 
@@ -79,7 +80,8 @@ class SamplePool {
   void find_gains() {
     std::vector<Statistics> parts(call_.threads, Statistics(entries_));
     team_.share(pixels_, [&](int worker, Index first, Index last) {
-      for (; first < last; first += kPixelsAtOnce) parts[worker].add(similarity_, first, std::min(first + kPixelsAtOnce, last));
+      for (; first < last; first += kPixelsAtOnce)
+        parts[worker].add(similarity_, first, std::min(first + kPixelsAtOnce, last));
     });
     Statistics all(entries_);
     const float* norm_weight = call_.floats("adr.norm_weight");
@@ -88,7 +90,8 @@ class SamplePool {
       for (const Statistics& part : parts) {
         all.merge(entry, part.sum[entry], part.squares[entry], part.lowest[entry], part.highest[entry]);
       }
-      const double mean = all.sum[entry] / pixels_, variance = std::max(all.squares[entry] / pixels_ - mean * mean, 0.0);
+      const double mean = all.sum[entry] / pixels_,
+                   variance = std::max(all.squares[entry] / pixels_ - mean * mean, 0.0);
       const float gain = norm_weight[entry] * kLog2OfE / std::sqrt(float(variance) + kEpsilon);
       softmax_.row(kGain)[entry] = gain;
       softmax_.row(kBest)[entry] = gain < 0 ? all.lowest[entry] : all.highest[entry];
@@ -134,5 +137,6 @@ class SamplePool {
 void atd_pool(const Call& call) {
   float* pooled = call.floats("pooled");
   const Index size = call.integer("entries") * call.integer("channels");
-  for_each_sample(call, [&](Index sample, const Team& team) { SamplePool(call, sample, team).run(pooled + sample * size); });
+  for_each_sample(call,
+                  [&](Index sample, const Team& team) { SamplePool(call, sample, team).run(pooled + sample * size); });
 }

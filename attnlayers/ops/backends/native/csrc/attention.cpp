@@ -54,8 +54,9 @@ void GroupAttention::attend(const Group& group, Index first, Index count, Attent
     }
     const float* bias = bias_.exists() ? bias_.copy(group.query_columns, head) + first : nullptr;
     for (Index query = 0; query < count; query += kTileColumns) {
-      attend_block(panels.queries.from(channel, query), std::min(kTileColumns, count - query), bias ? bias + query : nullptr,
-                   panels.out.from(channel, query), panels.log_totals.data ? panels.log_totals.row(head) + query : nullptr);
+      attend_block(panels.queries.from(channel, query), std::min(kTileColumns, count - query),
+                   bias ? bias + query : nullptr, panels.out.from(channel, query),
+                   panels.log_totals.data ? panels.log_totals.row(head) + query : nullptr);
     }
   }
 }

@@ -92,7 +92,8 @@ class Worker {
     const Panel outputs = query_sums_;
     load_tokens(own(out_, positions), count, width_, outputs);
     for (Index query = 0; query < count; query += kLanes) {
-      mean_slopes[query / kLanes] = sum_of(width_, [&](Index channel) { return outputs(channel, query) * slopes_(channel, query); });
+      mean_slopes[query / kLanes] =
+          sum_of(width_, [&](Index channel) { return outputs(channel, query) * slopes_(channel, query); });
     }
 
     query_sums_.clear();
@@ -152,9 +153,9 @@ class Worker {
   std::vector<Index> key_offsets_;
   std::map<Index, Buffer> bias_sums_;  // laid out as the bias table's copies are
   Factor factor_;
-  Buffer keys_, values_, key_sums_, value_sums_;                                // of a group
+  Buffer keys_, values_, key_sums_, value_sums_;                                 // of a group
   Buffer queries_, slopes_, query_sums_, query_tokens_, slope_tokens_, totals_;  // of a block of queries
-  Buffer weights_, score_gradients_;                                            // of that block and a chunk of keys
+  Buffer weights_, score_gradients_;                                             // of that block and a chunk of keys
 };
 
 }  // namespace

@@ -93,8 +93,9 @@ struct Convolution {
     transpose({call.floats("weight"), 9 * inputs}, outputs, 9 * inputs, taps);
     for (Index channel = 0; channel < inputs; ++channel) {
       for (Index column = 0; column < outputs; column += kLanes) {
-        transform_square<FilterTransform>([&](int tap) { return load(taps.row(9 * channel + tap) + column); },
-                                          [&](int point, Floats value) { filters(point * inputs + channel, column) = value; });
+        transform_square<FilterTransform>(
+            [&](int tap) { return load(taps.row(9 * channel + tap) + column); },
+            [&](int point, Floats value) { filters(point * inputs + channel, column) = value; });
       }
     }
   }
@@ -201,6 +202,7 @@ void convolution(const Call& call) {
   Tasks tasks(divide_up(tiles, kTilesAtOnce));
   call.run([&](int) {
     Worker worker(layer);
-    for (Index task; tasks.take(task);) worker.run(task * kTilesAtOnce, std::min(kTilesAtOnce, tiles - task * kTilesAtOnce));
+    for (Index task; tasks.take(task);)
+      worker.run(task * kTilesAtOnce, std::min(kTilesAtOnce, tiles - task * kTilesAtOnce));
   });
 }

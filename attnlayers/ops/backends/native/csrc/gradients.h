@@ -71,13 +71,17 @@ class NormGradient {
     const float* weight = norm_.weight;
     for (Index pixel = 0; pixel < pixels; pixel += kLanes) {
       const LayerNorm::Moments moments = norm_.moments(input, pixel);
-      const auto standard = [=](Index channel) { return (input(channel, pixel) - moments.mean) * moments.inverse_deviation; };
+      const auto standard = [=](Index channel) {
+        return (input(channel, pixel) - moments.mean) * moments.inverse_deviation;
+      };
       const auto slope = [=](Index channel) { return output_gradient(channel, pixel) * weight[channel]; };
       const Floats mean_slope = sum_of(channels, slope) / float(channels);
-      const Floats correlation = sum_of(channels, [=](Index channel) { return slope(channel) * standard(channel); }) / float(channels);
+      const Floats correlation =
+          sum_of(channels, [=](Index channel) { return slope(channel) * standard(channel); }) / float(channels);
       for (Index channel = 0; channel < channels; ++channel) {
         const Floats value = standard(channel), gradient = output_gradient(channel, pixel);
-        input_gradient(channel, pixel) += (slope(channel) - mean_slope - value * correlation) * moments.inverse_deviation;
+        input_gradient(channel, pixel) +=
+            (slope(channel) - mean_slope - value * correlation) * moments.inverse_deviation;
         weight_.add(channel, gradient * value);
       }
     }

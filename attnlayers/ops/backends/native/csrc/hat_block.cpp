@@ -45,7 +45,8 @@ class Worker {
   Worker(const HatBlock& block, bool bf16)
       : block_(block),
         channels_(block.channels),
-        attention_(block.heads, channels_ / block.heads, 1 / std::sqrt(float(channels_ / block.heads)), block.bias, bf16),
+        attention_(block.heads, channels_ / block.heads, 1 / std::sqrt(float(channels_ / block.heads)), block.bias,
+                   bf16),
         queries_(channels_, block.windows.most_queries()),
         keys_and_values_(2 * channels_, block.windows.most_keys()),
         residual_(channels_, kPixelsAtOnce),
@@ -68,7 +69,8 @@ class Worker {
       for (Index row = 0; group_.keys[key] < 0 && row < 2 * channels_; ++row) keys_and_values_.row(row)[key] = 0;
     }
     attention_.attend(group_, 0, queries, {queries_, keys_and_values_, keys_and_values_.from(channels_), queries_});
-    for (Index first = 0; first < queries; first += kPixelsAtOnce) finish(first, std::min(kPixelsAtOnce, queries - first));
+    for (Index first = 0; first < queries; first += kPixelsAtOnce)
+      finish(first, std::min(kPixelsAtOnce, queries - first));
   }
 
  private:

@@ -24,7 +24,8 @@ void Strips::store(Panel panel, Index channels, const Maps& maps, Index sample, 
   }
 }
 
-void shift(const Strips& strips, const StripBuffer& source, Index strip, Index channels, Direction direction, Panel out) {
+void shift(const Strips& strips, const StripBuffer& source, Index strip, Index channels, Direction direction,
+           Panel out) {
   struct Offset {
     int down, across;
   };

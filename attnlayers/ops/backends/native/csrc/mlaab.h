@@ -67,7 +67,8 @@ struct StripBuffer : StripMap {
 enum class Direction { kForward = 1, kBackward = -1 };
 
 // One strip of ops.shift_channels of a map, or of its transpose. Padding becomes zero.
-void shift(const Strips& strips, const StripBuffer& source, Index strip, Index channels, Direction direction, Panel out);
+void shift(const Strips& strips, const StripBuffer& source, Index strip, Index channels, Direction direction,
+           Panel out);
 
 struct Head {
   Index first_channel;

@@ -66,7 +66,8 @@ class Worker {
     if (block_.heads.empty()) return;
     const Kept kept = block_.kept(sample);
     const Index pixels = strips_.pixels_of(strip), width = block_.head_width;
-    multiply(transposes_.proj, residual, pixels, head_gradients, {}, kept.query.upcoming(strip, 2 * block_.channels + block_.heads.size()));
+    multiply(transposes_.proj, residual, pixels, head_gradients, {},
+             kept.query.upcoming(strip, 2 * block_.channels + block_.heads.size()));
     for (std::size_t number = 0; number < block_.heads.size(); ++number) {
       const Head& head = block_.heads[number];
       const auto own = [&](const StripMap& map) { return map.strip(strip).from(head.first_channel); };
@@ -84,7 +85,8 @@ class Worker {
         }
       }
     }
-    proj_.add(residual, transposed(head_outputs, block_.channels, pixels), pixels, strips_.upcoming(output_gradient_, sample, strip + 1));
+    proj_.add(residual, transposed(head_outputs, block_.channels, pixels), pixels,
+              strips_.upcoming(output_gradient_, sample, strip + 1));
   }
 
   // Stage 2: back through one head's summaries and their softmax, to the queries.
@@ -93,7 +95,9 @@ class Worker {
     const Head& head = block_.heads[number];
     const Index width = block_.head_width;
     const float* pool = block_.pool + head.first_channel;
-    const auto own = [&](const StripMap& map, Index row) { return map.image_row(strips_, row).from(head.first_channel); };
+    const auto own = [&](const StripMap& map, Index row) {
+      return map.image_row(strips_, row).from(head.first_channel);
+    };
     for (Index top = 0; top < strips_.height; top += head.tile_height) {
       const Index bottom = std::min(top + head.tile_height, strips_.height);
       const Panel summary = block_.summary(kept.summaries, head, top), summary_gradient = lines_;
@@ -106,18 +110,21 @@ class Worker {
           }
         }
       }
-      for (Index channel = 0; channel < width; ++channel) sum_across_tiles(strips_, head, summary_gradient.row(channel));
+      for (Index channel = 0; channel < width; ++channel)
+        sum_across_tiles(strips_, head, summary_gradient.row(channel));
 
       for (Index row = top; row < bottom; ++row) {
         const Panel queries = own(kept.query, row), query_gradient = own(gradients.query, row);
         const Panel weights = kept.weights.image_row(strips_, row).from(number);
         for (Index column = 0; column < strips_.padded_width; column += kLanes) {
           const Floats weight = weights(0, column);
-          const Floats logit_gradient = block_.logit_scale * weight * sum_of(width, [=](Index channel) {
-            return summary_gradient(channel, column) * (queries(channel, column) - summary(channel, column));
-          });
+          const Floats logit_gradient =
+              block_.logit_scale * weight * sum_of(width, [=](Index channel) {
+                return summary_gradient(channel, column) * (queries(channel, column) - summary(channel, column));
+              });
           for (Index channel = 0; channel < width; ++channel) {
-            query_gradient(channel, column) += weight * summary_gradient(channel, column) + logit_gradient * pool[channel];
+            query_gradient(channel, column) +=
+                weight * summary_gradient(channel, column) + logit_gradient * pool[channel];
             pool_.add(head.first_channel + channel, logit_gradient * queries(channel, column));
           }
         }
@@ -142,7 +149,8 @@ class Worker {
     }
     const Panel hidden = kept.shifted_hidden.strip(strip), hidden_gradient = gradients.shifted_hidden.strip(strip);
     const Panel activated = first_;
-    multiply(transposes_.reduce, residual, pixels, hidden_gradient, {}, kept.shifted_hidden.upcoming(strip, block_.hidden));
+    multiply(transposes_.reduce, residual, pixels, hidden_gradient, {},
+             kept.shifted_hidden.upcoming(strip, block_.hidden));
     for (Index channel = 0; channel < block_.hidden; ++channel) {
       const auto read = [=](Index vector) { return load(hidden.row(channel) + vector * kLanes); };
       for_each_bundle(pixels / kLanes, read, [=](Index first, auto values) {
@@ -153,15 +161,18 @@ class Worker {
         }
       });
     }
-    reduce_.add(residual, transposed(activated, block_.hidden, pixels), pixels, kept.middle.upcoming(strip + 1, block_.channels));
+    reduce_.add(residual, transposed(activated, block_.hidden, pixels), pixels,
+                kept.middle.upcoming(strip + 1, block_.channels));
   }
 
   // Stage 4: back through the second shift and the first linear map.
   void through_expand(Index sample, const MapGradients& gradients, Index strip) {
     const Index pixels = strips_.pixels_of(strip);
     shift(strips_, gradients.shifted_hidden, strip, block_.hidden, Direction::kBackward, first_);
-    expand_.add(first_, transposed(block_.kept(sample).shifted_input.strip(strip), block_.channels, pixels), pixels, strips_.upcoming(block_.input, sample, strip));
-    multiply(transposes_.expand, first_, pixels, gradients.shifted_input.strip(strip), {}, block_.kept(sample).shifted_input.upcoming(strip + 1, block_.channels));
+    expand_.add(first_, transposed(block_.kept(sample).shifted_input.strip(strip), block_.channels, pixels), pixels,
+                strips_.upcoming(block_.input, sample, strip));
+    multiply(transposes_.expand, first_, pixels, gradients.shifted_input.strip(strip), {},
+             block_.kept(sample).shifted_input.upcoming(strip + 1, block_.channels));
   }
 
   // Stage 5: back through the first shift and the first norm.
@@ -186,7 +197,8 @@ class Worker {
     float* weights = call.floats("attention.heads.transform.gradient");
     float* biases = call.floats("attention.heads.transform_bias.gradient");
     for (std::size_t head = 0; head < transforms_.size(); ++head) {
-      transforms_[head].add_to(weights + head * block_.head_width * block_.head_width, biases + head * block_.head_width);
+      transforms_[head].add_to(weights + head * block_.head_width * block_.head_width,
+                               biases + head * block_.head_width);
     }
   }
 

@@ -82,7 +82,8 @@ class Worker {
   void expand(const Kept& kept, Index sample, Index strip, bool save) {
     const Panel shifted = save ? kept.shifted_input.strip(strip) : narrow_;
     shift(strips_, normalised_, strip, block_.channels, Direction::kForward, shifted);
-    block_.expand.apply(shifted, strips_.pixels_of(strip), expanded_.strip(strip), {}, strips_.upcoming(block_.input, sample, strip + 2));
+    block_.expand.apply(shifted, strips_.pixels_of(strip), expanded_.strip(strip), {},
+                        strips_.upcoming(block_.input, sample, strip + 2));
   }
 
   void reduce(const Kept& kept, Index sample, Index strip) {
@@ -95,9 +96,11 @@ class Worker {
       block_.reduce.apply(wide_, pixels, narrow_, inputs_.strip(strip));
       return strips_.store(narrow_, block_.channels, output_, sample, strip);
     }
-    block_.reduce.apply(wide_, pixels, kept.middle.strip(strip), inputs_.strip(strip), kept.shifted_input.upcoming(strip + 2, block_.channels));
+    block_.reduce.apply(wide_, pixels, kept.middle.strip(strip), inputs_.strip(strip),
+                        kept.shifted_input.upcoming(strip + 2, block_.channels));
     block_.norm2.apply(kept.middle.strip(strip), pixels, narrow_);
-    block_.query.apply(narrow_, pixels, kept.query.strip(strip), {}, kept.shifted_hidden.upcoming(strip + 1, block_.hidden));
+    block_.query.apply(narrow_, pixels, kept.query.strip(strip), {},
+                       kept.shifted_hidden.upcoming(strip + 1, block_.hidden));
     write_logits(kept.query.strip(strip), pixels, kept.weights.strip(strip));
   }
 
@@ -154,9 +157,8 @@ void mlaab_forward(const Call& call) {
   std::vector<Worker> workers;
   for (int worker = 0; worker < call.threads; ++worker) workers.emplace_back(block, Maps(call, "out"));
   for_each_sample(call, [&](Index sample, const Team& team) {
-    team.share(block.strips.count, [&](int worker, Index first, Index last) {
-      workers[worker].extract_features(sample, first, last);
-    });
+    team.share(block.strips.count,
+               [&](int worker, Index first, Index last) { workers[worker].extract_features(sample, first, last); });
     if (block.heads.empty()) return;
     team.share(block.heads.size(), [&](int worker, Index first, Index last) {
       for (Index head = first; head < last; ++head) workers[worker].summarise(sample, head);

@@ -37,9 +37,9 @@ struct LayerNorm {
     const float share = 1.0f / channels;
     const Floats mean = share * sum_of(channels, [=](Index channel) { return load(input.row(channel) + pixel); });
     const Floats variance = share * sum_of(channels, [=](Index channel) {
-      const Floats centred = input(channel, pixel) - mean;
-      return centred * centred;
-    });
+                              const Floats centred = input(channel, pixel) - mean;
+                              return centred * centred;
+                            });
     return {mean, 1.0f / square_root(variance + epsilon)};
   }
 

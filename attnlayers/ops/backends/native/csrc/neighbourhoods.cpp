@@ -24,7 +24,8 @@ std::vector<Index> Neighbourhood::tile_widths() const {
 }
 
 void Neighbourhood::fill(Index number, Group& group) const {
-  const Index tile = number % groups_per_sample(), tile_row = tile / columns_.count(), tile_column = tile % columns_.count();
+  const Index tile = number % groups_per_sample(), tile_row = tile / columns_.count(),
+              tile_column = tile % columns_.count();
   const Index top = rows_.first(tile_row), bottom = rows_.last(tile_row);
   const Index left = columns_.first(tile_column), right = columns_.last(tile_column);
   group.sample = number / groups_per_sample();
@@ -65,7 +66,8 @@ BiasTable::BiasTable(const Call& call, const std::string& name, const Neighbourh
     const Buffer& copy = copies_[width] = Buffer(heads, copy_size(width));
     copy.clear();
     for (Index head = 0; head < heads; ++head) {
-      for_each_value(width, [&](Index place, Index row) { copy.row(head)[place] = table[row * heads + head] * kLog2OfE; });
+      for_each_value(width,
+                     [&](Index place, Index row) { copy.row(head)[place] = table[row * heads + head] * kLog2OfE; });
     }
   }
 }

@@ -9,7 +9,7 @@
 // Queries that all see the same keys. A position is a pixel's row times the map's width, plus its column.
 struct Group {
   Index sample = 0;
-  std::vector<Index> queries, keys;  // a key outside the map is -1
+  std::vector<Index> queries, keys;          // a key outside the map is -1
   Index query_columns = 0, key_columns = 0;  // the widths of the two rectangles, if they are rectangles
 };
 
@@ -67,7 +67,8 @@ class BiasTable {
   void for_each_value(Index width, Visit visit) const {
     for (Index key_column = 0, place = 0; key_column < key_side_; ++key_column) {
       for (Index row = 0; row < side_; ++row) {
-        for (Index column = 0; column < width; ++column) visit(place++, row * side_ + column - key_column + key_side_ - 1);
+        for (Index column = 0; column < width; ++column)
+          visit(place++, row * side_ + column - key_column + key_side_ - 1);
       }
     }
   }

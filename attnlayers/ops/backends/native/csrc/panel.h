@@ -78,7 +78,8 @@ inline void scale_rows(Panel input, Index channels, Index pixels, float factor, 
 inline void store_sum(const float* first, const float* second, Index count, float* target) {
   for (Index done = 0; done < count; done += kLanes) {
     const Index remaining = count - done;
-    store_at_most(target + done, load_at_most(first + done, remaining) + load_at_most(second + done, remaining), remaining);
+    store_at_most(target + done, load_at_most(first + done, remaining) + load_at_most(second + done, remaining),
+                  remaining);
   }
 }
 

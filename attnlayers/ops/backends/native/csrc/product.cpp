@@ -21,7 +21,8 @@ void Factor::assign(Matrix source, [[maybe_unused]] bool bf16) {
 
 void multiply(const Factor& left, Panel right, Index columns, Panel out, Addends addends, Upcoming upcoming) {
   const Index lines_for_each_row =
-      upcoming.floats ? divide_up(upcoming.floats, kCacheLine * left.matrix.rows * divide_up(columns, kTileColumns)) : 0;
+      upcoming.floats ? divide_up(upcoming.floats, kCacheLine * left.matrix.rows * divide_up(columns, kTileColumns))
+                      : 0;
   for (Index column = 0; column < columns; column += kTileColumns) {
     const Index vectors = divide_up(std::min(kTileColumns, columns - column), kLanes);
     Block block = {left.matrix, {}, out.from(0, column), addends, upcoming.data, lines_for_each_row};

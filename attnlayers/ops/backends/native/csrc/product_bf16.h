@@ -21,7 +21,8 @@ inline void round_left_side(Matrix matrix, Panel pairs) {
     const Index rows = std::min(kAmxSide, matrix.rows - top);
     for (Index first = 0; first < matrix.depth; first += kAmxDepth) {
       const Index depth = std::min(kAmxDepth, matrix.depth - first);
-      Panel tile = {const_cast<float*>(matrix.data) + top * matrix.row_step + first * matrix.depth_step, matrix.row_step};
+      Panel tile = {const_cast<float*>(matrix.data) + top * matrix.row_step + first * matrix.depth_step,
+                    matrix.row_step};
       alignas(64) float turned[kAmxSide * kAmxDepth];
       if (matrix.depth_step != 1) {
         transpose({tile.data, matrix.depth_step}, depth, rows, {turned, kAmxDepth});
@@ -29,7 +30,8 @@ inline void round_left_side(Matrix matrix, Panel pairs) {
       }
       for (Index row = 0; row < kAmxSide; ++row) {
         const Floats near = row < rows ? load_at_most(tile.row(row), depth) : Floats{};
-        const Floats far = row < rows && depth > kLanes ? load_at_most(tile.row(row) + kLanes, depth - kLanes) : Floats{};
+        const Floats far =
+            row < rows && depth > kLanes ? load_at_most(tile.row(row) + kLanes, depth - kLanes) : Floats{};
         pairs(top + row, first / 2) = round_in_turn(near, far);
       }
     }
