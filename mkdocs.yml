@@ -20,6 +20,7 @@ nav:
       - Generating from one image: generating.md
       - Looking inside: explaining.md
       - Exporting: exporting.md
+      - Making it fast: speed.md
       - Benchmarks: benchmarks.md
   - API:
       - Layers: api/layers.md
@@ -68,4 +69,4 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             show_source: false
-            filters: ["!^_", "!^(forward|extra_repr|tiling|mirrored|block_stacks)$"]
+            filters: ["!^_", "!^(forward|extra_repr|tiling|reconstruct|blend|temperature|block_stacks)$"]

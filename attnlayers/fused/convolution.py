@@ -8,7 +8,6 @@ from ..layers.layout import to_map, to_tokens
 from ..ops.backends.native import library
 from ..ops.backends.native.arguments import Named, as_maps, dense, maps, sizes
 from ..ops.backends.native.operators import register
-from . import pool
 from .stock import Twin, is_ordinary, wants_bf16
 
 _FEWEST_CHANNELS = 32  # with fewer, the transforms cost more than they save
@@ -38,17 +37,18 @@ class FusedConv2d(Twin, nn.Conv2d):
         return to_map(_convolution(to_tokens(x, self.in_channels), *weights))
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor, norm: Named | None = None, gelu: bool = False) -> Tensor:
-    """The convolution of a (B, H, W, C) map, optionally after a layer norm and before a GELU.
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, norm: Named | None = None, gelu: bool = False
+) -> Tensor:
+    """Fill ``out`` with the convolution of a (B, H, W, C) map, optionally after a layer norm and before a GELU.
 
     ``norm`` holds the checked arguments ``norm.weight``, ``norm.bias`` and ``norm.eps``.
     """
     inputs, outputs = x.shape[3], len(weight)
-    out = pool.empty((*x.shape[:3], outputs), x)
     arguments = {
         **sizes(x),
         **maps("x", as_maps(x), x.shape),
-        **maps("out", out, out.shape),
+        **maps("out", out, (*x.shape[:3], outputs)),
         **dense("weight", weight.contiguous(), (outputs, inputs, 3, 3)),
         **dense("bias", bias.contiguous(), (outputs,)),
         **(norm or {}),
@@ -60,13 +60,14 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor, norm: Named | None = None,
     return out
 
 
+def _empty_output(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return x.new_empty(*x.shape[:3], weight.shape[0])
+
+
 def _run(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return convolve(x, weight, bias)
+    return convolve(x, weight, bias, _empty_output(x, weight, bias))
 
 
 _convolution = register(
-    "convolution",
-    _run,
-    fake=lambda x, weight, bias: x.new_empty(*x.shape[:3], weight.shape[0]),
-    multiply_adds=lambda x, weight, bias: x.shape[:3].numel() * weight.numel(),
+    "convolution", _run, fake=_empty_output, multiply_adds=lambda x, weight, bias: x.shape[:3].numel() * weight.numel()
 )

@@ -156,7 +156,8 @@ def _cab(x: Tensor, weights: dict[str, Tensor], norm: Named, settings: Settings)
     def of(name: str) -> tuple[Tensor, Tensor]:
         return weights[f"cab.{name}.weight"], weights[f"cab.{name}.bias"]
 
-    convolved = convolve(convolve(x, *of("compress"), norm, gelu=True), *of("expand"))
+    compressed = convolve(x, *of("compress"), pool.empty((*x.shape[:3], settings.compressed), x), norm, gelu=True)
+    convolved = convolve(compressed, *of("expand"), pool.empty(x.shape, x))
     if not settings.squeezed:
         return convolved, x.new_full((len(x), settings.channels), settings.cab_weight)
     means = convolved.sum(1).sum(1)[..., None, None] / (x.shape[1] * x.shape[2])

@@ -92,7 +92,7 @@ class CARN(Network):
     def tiling(self) -> Tiling:
         dim, depth = self.settings["dim"], self.settings["depth"]
         reach = 2 * depth**2 + 3  # with this margin dropped, tiles equal the whole image
-        floats = dim * (4 * depth + 8 + self.scale**2)
+        floats = dim * (4 * depth + 20 + self.scale**2)
         return Tiling(max(384, 8 * reach), 1, overlap=2 * reach + 2, margin=reach, floats_per_pixel=floats)
 
     def forward(self, image: Tensor, scale: int | None = None) -> Tensor:

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import attnlayers as al
-from attnlayers.fused.convolution import convolve
+from attnlayers.fused import convolution
 from attnlayers.ops.backends.native import library
 
 from ..helpers import Recorder, assert_near, gradients, randomise
@@ -66,6 +66,7 @@ def test_blocks(instruction_set, name, bf16):
     def drawn(data, batch, dim, height, width, threads):
         torch.manual_seed(height * width)
         chosen = {key: data.draw(st.sampled_from(values)) for key, values in choices.items()}
+        assume(not bf16 or dim > 4)  # rounding errors average out only over several channels
         # q / |q| has a pole at 0, and narrow heads come near it. There its gradient is mostly rounding error.
         assume(name != "MLAAB-additive" or dim // sum(chosen["head_split"]) >= 4)
         layer = randomise(case.build(dim, **chosen), dim**-0.5).eval()
@@ -120,7 +121,7 @@ def test_the_convolution(instruction_set):
             torch.randn(outputs),
         )
         with running_on(instruction_set, threads):
-            actual = convolve(x.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)
+            actual = convolution._convolution(x.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)
         assert_near(actual, F.conv2d(x.double(), weight.double(), bias.double(), padding=1), 3e-6)
 
     drawn()
