@@ -66,7 +66,7 @@ class TDCA(nn.Module):
 
     def temperature(self) -> Tensor:
         """The factor on each dictionary token's cosine, (M,)."""
-        return 1 + self.sharpness.clamp(0, 1) * math.log(self.num_tokens)
+        return 1 + self.sharpness.clamp(0.0, 1.0) * math.log(self.num_tokens)
 
     def forward(self, x: Tensor, dictionary: Tensor) -> tuple[Tensor, Tensor]:
         x = to_tokens(x, self.dim)

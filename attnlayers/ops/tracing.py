@@ -19,7 +19,7 @@ def is_recording() -> bool:
     ``torch.compile`` does not count. Its graphs stay in this process, and it checks the sizes that they are for.
     """
     if torch.compiler.is_compiling():
-        return torch.compiler.is_exporting()
+        return torch.compiler._is_exporting_flag  # in torch 2.11, is_exporting() is true under torch.compile too
     return torch.jit.is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 

@@ -107,7 +107,7 @@ def _count_runs(length: Any, size: int) -> Any:
     A symbolic count is at least 2, since ``torch.export`` would need another graph for an axis of length 1.
     """
     count = (length + size - 1) // size
-    return torch.sym_max(count, 2) if isinstance(count, torch.SymInt) else count
+    return torch.sym_max(count, 2) if isinstance(count, torch.SymInt) and size > 1 else count
 
 
 def _hide(scores: Tensor, visible: Tensor) -> Tensor:
