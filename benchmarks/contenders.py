@@ -51,9 +51,9 @@ class Contender:
             channels = LAYERS[self.subject]
             module = getattr(al, self.subject)(channels, device=device)
         elif self.subject == REAL_ESRGAN:  # with random weights, which take as long as the trained ones
-            from spandrel.architectures.Compact import SRVGGNetCompact
+            from spandrel.architectures.Compact import Compact
 
-            channels, module = 3, SRVGGNetCompact(num_feat=64, num_conv=32, upscale=4).to(device)
+            channels, module = 3, Compact(num_feat=64, num_conv=32, upscale=4).to(device)
         else:
             settings = {"depths": [6] * self.groups} if self.groups else {}
             channels, module = 3, al.create_model(self.subject, **settings, device=device)
