@@ -19,6 +19,7 @@ from attnlayers.imaging.datasets import find_pairs
 from attnlayers.imaging.files import read_colours, to_float, with_channels
 from attnlayers.imaging.tiling import Grid, blended_bands
 from attnlayers.models.network import Tiling
+from attnlayers.ops.backends.native import library
 
 from ..helpers import noise, randomise, small
 
@@ -134,7 +135,9 @@ def test_transformers_tile_without_a_seam(name, local, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["mlaan-x4", "weights/carn_m.pth"])
-def test_bf16_costs_little_and_does_not_band(name, data):
+def test_bf16_costs_little_and_does_not_band(name, data, monkeypatch):
+    if library.active is not None and not library.active.instruction_set.has_bf16:
+        monkeypatch.setattr(library, "active", None)  # these kernels would stay in float32
     model = al.from_pretrained(data / name if "/" in name else name)
     losses = [
         score(al.upscale(model, image, precision="float32"), truth)
