@@ -5,6 +5,7 @@ from importlib.util import find_spec
 EXTRAS = {
     "export": ("onnx", "onnx_ir", "onnxruntime", "onnxscript"),
     "plot": ("matplotlib",),
+    "spandrel": ("spandrel",),
     "train": ("accelerate", "filelock", "matplotlib", "msgspec", "tensorboard"),
 }
 

@@ -11,6 +11,9 @@ def train(
     data: Annotated[Path, Option(help="A folder of originals or a set of pairs; for lagan, one image.")],
     out: Annotated[Path, Option(help="The run's folder. The result is OUT/model.")],
     val: Annotated[Path | None, Option(help="Images to validate on. By default a few of DATA are held out.")] = None,
+    unpaired: Annotated[
+        Path | None, Option(help="Further inputs that have no original, for the recipe's teacher to label.")
+    ] = None,
     overrides: Annotated[
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="Change a key of the recipe, as in steps=500."),
@@ -26,6 +29,6 @@ def train(
     from ..training.launch import train
 
     try:
-        train(settings, data, out, val)
+        train(settings, data, out, val, unpaired)
     except torch.OutOfMemoryError:
         raise MemoryError("the GPU is out of memory; add --set accumulate=4 or --set checkpointing=true") from None

@@ -52,7 +52,7 @@ class Upscaler:
             return str(self.dtype).removeprefix("torch.")
         if self.precision != "auto":
             return self.precision
-        return "bf16" if dtype == np.uint8 and _bf16_is_faster(self.device) else "float32"
+        return "bf16" if dtype == np.uint8 and self.model.tolerates_bf16 and _bf16_is_faster(self.device) else "float32"
 
     def run(
         self,

@@ -1,5 +1,6 @@
 """What every model that can be saved has in common."""
 
+import hashlib
 import inspect
 from typing import Any
 
@@ -23,3 +24,11 @@ class Model(nn.Module):
     @classmethod
     def setting_names(cls) -> list[str]:
         return [name for name in inspect.signature(cls).parameters if name not in ("device", "dtype")]
+
+
+def fingerprint(model: Model, *context: object) -> str:
+    """A hash of a model's settings and weights, and of whatever else decides a result."""
+    digest = hashlib.sha256(repr((sorted(model.settings.items()), *context)).encode())
+    for tensor in model.state_dict().values():
+        digest.update(tensor.numpy(force=True).tobytes())
+    return digest.hexdigest()

@@ -28,6 +28,8 @@ class Tiling(NamedTuple):
 class Network(Model):
     """A network from (B, ``in_chans``, H, W) in [0, 1] to an image ``scale`` times as high and wide."""
 
+    tolerates_bf16 = True  # whether its error in bfloat16 is known to stay below an 8-bit level
+
     def __init__(self, *, scale: int, in_chans: int, **settings: Any) -> None:
         check_int("scale", scale, 1, MAX_SCALE)
         super().__init__(scale=scale, in_chans=in_chans, **settings)

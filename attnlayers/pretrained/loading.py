@@ -12,6 +12,8 @@ from .official.checkpoints import load_official
 from .saved import CONFIG, WEIGHTS, load_folder
 from .sources import HubModel
 
+_CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors")
+
 
 def from_pretrained(
     source: str | os.PathLike[str], /, *, scale: int | None = None, revision: str | None = None, **overrides: Any
@@ -19,8 +21,8 @@ def from_pretrained(
     """A model with trained weights, in eval mode, as float32, on the CPU. Loading never runs stored code.
 
     Args:
-        source: A saved model's folder; an official ``.pth`` or ``.safetensors`` file of HAT, ATD or CARN; a
-            name from ``list_models(pretrained=True)``; or a Hub id, ``owner/name``.
+        source: A saved model's folder; a name from ``list_models(pretrained=True)``; a Hub id, ``owner/name``; or
+            a checkpoint file of HAT, ATD or CARN or, with the ``spandrel`` extra, of any network that spandrel knows.
         scale: Which scale of a multi-scale checkpoint to use. Left out, it is the largest.
         revision: A Hub repository's branch, tag or commit.
         overrides: Settings that an official file's shapes cannot tell, such as ``category_size``.
@@ -50,7 +52,7 @@ def from_pretrained(
 
 def _is_hub_id(name: str) -> bool:
     """A mistyped path into a folder that exists is an error, not a reason to fetch a stranger's model."""
-    looks_like_one = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and Path(name).suffix not in (".pth", ".safetensors")
+    looks_like_one = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and Path(name).suffix not in _CHECKPOINT_SUFFIXES
     return bool(looks_like_one) and not Path(name).parent.exists()
 
 

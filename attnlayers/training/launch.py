@@ -12,7 +12,9 @@ from .schemas import GanRecipe, SuperresRecipe
 from .superres.run import SuperresRun
 
 
-def train(recipe: SuperresRecipe | GanRecipe, data: Path, out: Path, validation: Path | None = None) -> None:
+def train(
+    recipe: SuperresRecipe | GanRecipe, data: Path, out: Path, validation: Path | None = None, unpaired: Path | None = None
+) -> None:
     """Train in the folder ``out``, or resume there. The result is ``out/model``."""
     accelerator = Accelerator(
         mixed_precision="no",  # the recipe decides precision and accumulation, not the launcher
@@ -25,9 +27,9 @@ def train(recipe: SuperresRecipe | GanRecipe, data: Path, out: Path, validation:
     )
     with Reporter(accelerator.is_main_process) as reporter:
         if isinstance(recipe, SuperresRecipe):
-            SuperresRun(recipe, out, accelerator, reporter).train(data, validation)
-        elif validation is not None:
-            raise ValueError("the single-image GAN has no validation images; leave out --val")
+            SuperresRun(recipe, out, accelerator, reporter).train(data, validation, unpaired)
+        elif validation is not None or unpaired is not None:
+            raise ValueError("the single-image GAN learns from one image alone; leave out --val and --unpaired")
         else:
             GanRun(recipe, out, accelerator, reporter).train(data)
     accelerator.end_training()

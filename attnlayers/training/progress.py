@@ -1,7 +1,9 @@
 """What a training run shows while it runs: lines, a progress bar and TensorBoard's curves."""
 
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TypeVar
 
 from torch.utils.tensorboard import SummaryWriter
 
@@ -9,6 +11,8 @@ from ..terminal import console, plain, progress_bar
 from .checkpoint import Record, Score
 
 _STEPS_A_POINT = 20
+
+Item = TypeVar("Item")
 
 
 class Reporter(ExitStack):
@@ -23,6 +27,11 @@ class Reporter(ExitStack):
 
     def say(self, text: str) -> None:
         self.console.print(plain(text))
+
+    def track(self, items: Sequence[Item], description: str) -> Iterator[Item]:
+        """Yield the items of some work before the first step, under a progress bar of its own."""
+        with progress_bar(self.console) as bar:
+            yield from bar.track(items, description=description)
 
     def start(self, record: Record, out: Path) -> None:
         self.task = self.bar.add_task("starting", completed=record.step, total=record.steps)

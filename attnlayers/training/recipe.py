@@ -79,9 +79,13 @@ def _parse_override(text: str) -> dict[str, Any]:
     return value
 
 
+def _is_table(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Table)
+
+
 def _check_keys(table: dict[str, Any], recipe: type[Table]) -> None:
     """Like msgspec, refuse unknown keys, but name the nearest known one, in whichever table it is."""
-    tables = {field.name: field.type for field in msgspec.structs.fields(recipe) if isinstance(field.default, Table)}
+    tables = {field.name: field.type for field in msgspec.structs.fields(recipe) if _is_table(field.type)}
     known: list[tuple[str, ...]] = [(name,) for name in recipe.__struct_fields__]
     known += [(name, key) for name, schema in tables.items() for key in schema.__struct_fields__]
     given: list[tuple[str, ...]] = [(name,) for name in table]
@@ -96,7 +100,7 @@ def _check_keys(table: dict[str, Any], recipe: type[Table]) -> None:
 def _check_choices(table: dict[str, Any], schema: type[Table], prefix: str = "") -> None:
     """Like msgspec, refuse a value that is none of its key's choices, but name the choices."""
     for field in msgspec.structs.fields(schema):
-        if isinstance(field.default, Table) and isinstance(table.get(field.name), dict):
+        if _is_table(field.type) and isinstance(table.get(field.name), dict):
             _check_choices(table[field.name], field.type, f"{prefix}{field.name}.")
         for kind in (field.type, *get_args(field.type)):
             if get_origin(kind) is Literal and field.name in table:

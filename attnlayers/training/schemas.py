@@ -14,6 +14,10 @@ BelowOne = Annotated[float, Meta(ge=0, lt=1)]
 Weight = Annotated[float, Meta(ge=0, le=1e9)]
 Seed = Annotated[int, Meta(ge=0, lt=2**32)]
 Loss = Literal["l1", "l2"]
+Resampling = Literal["bicubic", "box", "bilinear", "lanczos", "aliased"]
+Quality = Annotated[int, Meta(ge=1, le=100)]
+Sigma = Annotated[float, Meta(ge=0.01, le=4)]
+Level = Annotated[float, Meta(ge=0, le=255)]
 MACHINE_KEYS = ("compile", "checkpointing", "accumulate", "workers")  # they change only rounding, so a resume may
 
 
@@ -30,6 +34,41 @@ class Data(Table, frozen=True):
     degradation: Literal["bicubic", "real"] = "bicubic"
     scales: tuple[Count, ...] = ()
     skip_small: bool = False
+
+
+class RealMix(Table, frozen=True):
+    """The ``real`` degradation: the share of inputs that get each fault, and the range that its strength is from."""
+
+    resampling: dict[Resampling, Annotated[int, Meta(ge=0, le=1000)]] = msgspec.field(
+        default_factory=lambda: {"bicubic": 7, "box": 5, "bilinear": 3, "lanczos": 4, "aliased": 1}
+    )
+    blur: Fraction = 0.12
+    blur_sigma: tuple[Sigma, Sigma] = (0.1, 0.6)  # in input pixels
+    noise: Fraction = 0.12
+    noise_level: tuple[Level, Level] = (1.0, 10.0)  # the deviation, of 255
+    grain: Fraction = 0.4  # of the noisy inputs
+    jpeg: Fraction = 0.38
+    jpeg_quality: Annotated[tuple[tuple[Quality, Quality], ...], Meta(min_length=1)] = ((40, 90), (80, 100))
+    jpeg_subsampling: Fraction = 0.67  # of the JPEG inputs
+    webp: Fraction = 0.07
+    webp_quality: tuple[Quality, Quality] = (50, 95)
+
+    def __post_init__(self) -> None:
+        if not any(self.resampling.values()):
+            raise ValueError("resampling needs a weight above 0")
+        if self.jpeg + self.webp > 1:
+            raise ValueError("jpeg and webp are shares of the same inputs, so their sum cannot be above 1")
+        for lowest, highest in (self.blur_sigma, self.noise_level, *self.jpeg_quality, self.webp_quality):
+            if lowest > highest:
+                raise ValueError(f"the range [{lowest}, {highest}] must name its lower end first")
+
+
+class Distillation(Table, frozen=True):
+    """What the ``teacher`` labels, and how much of the training is on its labels."""
+
+    share: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    reductions: tuple[Annotated[int, Meta(ge=1, le=16)], ...] = ()
+    crop: Count | None = None
 
 
 class Optimizer(Table, frozen=True):
@@ -74,6 +113,7 @@ class SuperresRecipe(Table, frozen=True):
     model: str | None = None
     settings: dict[str, Any] = {}
     init: str | None = None
+    teacher: str | None = None
     steps: Count | None = None
     minutes: Positive | None = None
     seed: Seed = 0
@@ -86,6 +126,8 @@ class SuperresRecipe(Table, frozen=True):
     workers: Annotated[int, Meta(ge=0, le=256)] | None = None
     validate_every: Count = 1000
     data: Data = Data()
+    real: RealMix = msgspec.field(default_factory=RealMix)
+    distillation: Distillation = Distillation()
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
     finish: Finish = Finish()
@@ -95,6 +137,21 @@ class SuperresRecipe(Table, frozen=True):
             raise ValueError("give either steps or minutes")
         if not self.model and not self.init:
             raise ValueError("give a model, or init to start from")
+        if self.teacher is None and self.distillation != Distillation():
+            raise ValueError("the table 'distillation' needs a teacher")
+        if self.data.degradation != "real" and self.real != RealMix():
+            raise ValueError('the table \'real\' needs data.degradation = "real"')
+        if (self.distillation.crop or math.inf) < self.largest_patch:
+            raise ValueError(f"distillation.crop is smaller than a patch of {self.largest_patch} pixels")
+
+    @property
+    def largest_patch(self) -> int:
+        return max(phase.data.patch for _, phase in self.phases())
+
+    @property
+    def mix(self) -> RealMix | None:
+        """The mix of faults in the inputs, or None for the plain bicubic reduction."""
+        return self.real if self.data.degradation == "real" else None
 
     def phases(self) -> list[tuple[float, Phase]]:
         """Each phase that takes place, in order, with its fraction of the steps."""

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...extras import require
 from ...models.network import Network
 from ...storage import atomic
 from ..saved import empty_model, fill, make_config, overridden
+from ..spandrel import load_with_spandrel
 from ..tensors import check_tensors, read_safetensors, write_safetensors
 from .carn import CARN
 from .layout import Layout, Settings
@@ -26,7 +28,8 @@ def load_official(path: Path, overrides: Settings) -> Network:
     state = _read_state(path)
     layout = next((each for each in (HAT, ATD, CARN) if each.marker in state), None)
     if layout is None:
-        raise ValueError(f"{path}: not a HAT, ATD or CARN checkpoint (its first key is {next(iter(state))!r})")
+        require("spandrel", f"{path}: is no HAT, ATD or CARN checkpoint, and reading other networks")
+        return load_with_spandrel(path, state, overrides)
     kind = f"{path}: as a checkpoint of {layout.architecture}"
     try:
         settings = layout.infer(state)

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from ...imaging.files import to_float, with_channels
-from ..schemas import Data
-from .degradation import degrade
+from ..schemas import Data, RealMix
+from .degradation import degrade, trim
 from .images import Images
+from .labels import Labels
+from .selection import detail, edges
 
 VALIDATION_SIDE = 512
 _MARGIN = 2  # input pixels around a patch that the bicubic kernel reaches
@@ -20,11 +22,14 @@ _MARGIN = 2  # input pixels around a patch that the bicubic kernel reaches
 class Patches:
     """Random pairs of patches. A sample depends on the seed, its step and its place in the batch alone."""
 
-    def __init__(self, images: Images, channels: int, seed: int) -> None:
-        self.images, self.channels, self.seed = images, channels, seed
+    def __init__(
+        self, images: Images, channels: int, seed: int, mix: RealMix | None = None, labels: Labels | None = None
+    ) -> None:
+        self.images, self.channels, self.seed, self.mix, self.labels = images, channels, seed, mix, labels
         self.originals = list(images.training)
         sizes = (images.store.images[path] for path in self.originals)
         self.cumulative_area = np.cumsum([size.height * size.width for size in sizes])
+        self.cumulative_labelled_area = np.cumsum(labels.areas if labels else [])
 
     def batch(self, settings: Data, step: int, samples: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Inputs and targets for these places in one step's batch. The step decides the scale."""
@@ -33,8 +38,12 @@ class Patches:
         return torch.stack([pair[0] for pair in pairs]), torch.stack([pair[1] for pair in pairs])
 
     def _sample(self, settings: Data, scale: int, random: np.random.Generator) -> tuple[Tensor, Tensor]:
-        draws = [self._crops(settings, scale, random) for _ in range(settings.draws)]
-        worth = _detail if settings.prefer == "detail" else partial(_edges, scale=scale)
+        if self.labels and random.random() < self.labels.recipe.distillation.share:
+            pairs = (self.labels.pair(_by_area(self.cumulative_labelled_area, random)) for _ in range(settings.draws))
+            draws = [_paired_crops(image, label, settings.patch, scale, random) for image, label in pairs]
+        else:
+            draws = [self._crops(settings, scale, random) for _ in range(settings.draws)]
+        worth = detail if settings.prefer == "detail" else partial(edges, scale=scale)
         crops = max(draws, key=lambda crops: worth(crops[0])) if draws[1:] else draws[0]
         turns, step = int(random.integers(4)), -1 if random.integers(2) else 1
         colours = random.permutation(3) if settings.permute_colours else np.arange(3)
@@ -42,17 +51,14 @@ class Patches:
         target, *supplied = (self._tensor(crop[..., colours] if crop.shape[-1] == 3 else crop) for crop in turned)
         if supplied:
             return supplied[0], target
-        return _trim(degrade(settings.degradation, target, scale, random), _MARGIN), _trim(target, _MARGIN * scale)
+        return degrade(target, scale, self.mix, random, _MARGIN), trim(target, _MARGIN * scale)
 
     def _crops(self, settings: Data, scale: int, random: np.random.Generator) -> list[np.ndarray]:
         """A square of an original and of its supplied input; or else one with a margin, to make the input from."""
-        place = random.integers(self.cumulative_area[-1])
-        path = self.originals[np.searchsorted(self.cumulative_area, place, side="right")]
+        path = self.originals[_by_area(self.cumulative_area, random)]
         original, patch = self.images.store.pixels(path), settings.patch
         if supplied := _supplied(self.images.training[path], scale, settings):
-            small = self.images.store.pixels(supplied)
-            top, left = (int(random.integers(length - patch + 1)) for length in small.shape[:2])
-            return [_box(original, top, left, patch, patch, scale), _box(small, top, left, patch, patch)]
+            return _paired_crops(self.images.store.pixels(supplied), original, patch, scale, random)
         spans, padding = [], []
         for length in original.shape[:2]:  # at any pixel offset, which multiplies the inputs by scale^2
             start = random.integers(length - patch * scale + 1) - _MARGIN * scale
@@ -72,7 +78,7 @@ class Patches:
             if supplied := _supplied(inputs, scale, settings):
                 pairs.append((self._tensor(_box(self.images.store.pixels(supplied), *box)), truth))
             else:
-                pairs.append((degrade(settings.degradation, truth, scale, np.random.default_rng(index)), truth))
+                pairs.append((degrade(truth, scale, self.mix, np.random.default_rng(index)), truth))
         return pairs
 
     def _tensor(self, array: np.ndarray) -> Tensor:
@@ -83,26 +89,18 @@ def _supplied(inputs: dict[int, Path], scale: int, settings: Data) -> Path | Non
     return None if settings.degradation == "real" else inputs.get(scale)
 
 
+def _by_area(cumulative_area: np.ndarray, random: np.random.Generator) -> int:
+    """The index of an image, drawn so that every pixel is as likely as any other."""
+    return int(np.searchsorted(cumulative_area, random.integers(cumulative_area[-1]), side="right"))
+
+
+def _paired_crops(
+    image: np.ndarray, target: np.ndarray, patch: int, scale: int, random: np.random.Generator
+) -> list[np.ndarray]:
+    """A random square of the target, and the same square of its input."""
+    top, left = (int(random.integers(length - patch + 1)) for length in image.shape[:2])
+    return [_box(target, top, left, patch, patch, scale), _box(image, top, left, patch, patch)]
+
+
 def _box(image: np.ndarray, top: int, left: int, height: int, width: int, scale: int = 1) -> np.ndarray:
     return image[top * scale : (top + height) * scale, left * scale : (left + width) * scale]
-
-
-def _detail(crop: np.ndarray) -> float:
-    plane = crop[::2, ::2, crop.shape[-1] // 2].astype(np.float32) / np.iinfo(crop.dtype).max
-    return float(np.abs(np.diff(plane, axis=0)).sum() + np.abs(np.diff(plane, axis=1)).sum())
-
-
-def _edges(crop: np.ndarray, scale: int) -> float:
-    """The energy that survives the reduction, over the original's total variation.
-
-    It is high for sharp outlines, which a network can learn to restore, and low for fine texture, which is lost.
-    """
-    plane = crop[..., crop.shape[-1] // 2].astype(np.float32) * (255 / np.iinfo(crop.dtype).max)
-    small = plane.reshape(-1, scale, plane.shape[1] // scale, scale).mean((1, 3))
-    laplacian = np.diff(small, 2, axis=0)[:, 1:-1] + np.diff(small, 2, axis=1)[1:-1]
-    variation = sum(np.abs(np.diff(plane, axis=axis)).sum() for axis in (0, 1)) / plane.size
-    return float(np.square(laplacian).sum() / (variation + 1))
-
-
-def _trim(image: Tensor, margin: int) -> Tensor:
-    return image[..., margin:-margin, margin:-margin]

@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 
 from ...imaging.datasets import find_pairs
+from ...imaging.files import find_images
 from .store import Store
 
 MAX_HELD_OUT = 8
@@ -15,10 +16,12 @@ Supplied = dict[Path, dict[int, Path]]
 class Images:
     """Without a validation folder, a tenth of the images are held out, at most eight. A set too small to spare
     one is validated on itself. ``problems`` names every file that is unpaired, unreadable, too small or wrongly
-    scaled.
+    scaled. The ``unpaired`` folder holds inputs that have no original, for a teacher to label.
     """
 
-    def __init__(self, data: Path, validation: Path | None, scales: list[int], store: Store) -> None:
+    def __init__(
+        self, data: Path, validation: Path | None, scales: list[int], store: Store, unpaired: Path | None = None
+    ) -> None:
         self.store, self.scales = store, scales
         self.problems: list[str] = []
         found = self._find(data)
@@ -30,6 +33,7 @@ class Images:
         excluded = {path.resolve() for path in self.held_out}
         self.training = {path: inputs for path, inputs in found.items() if path.resolve() not in excluded}
         self.held_out = self.held_out or self.training
+        self.unpaired = [path for path in find_images(unpaired) if path.resolve() not in excluded] if unpaired else []
 
     def _find(self, folder: Path) -> Supplied:
         found: Supplied = {}
@@ -42,7 +46,7 @@ class Images:
         """Decode and check every file. Returns how many were too small and are skipped."""
         everything = self.training | self.held_out
         self.problems += self.store.add(
-            [*everything, *(path for each in everything.values() for path in each.values())]
+            [*everything, *(path for each in everything.values() for path in each.values()), *self.unpaired]
         )
         for original, inputs in everything.items():
             for scale, path in inputs.items():
@@ -78,4 +82,6 @@ class Images:
             ]
             for images in (self.training, self.held_out)
         ]
+        if self.unpaired:
+            digests.append([self.store.images[path].digest for path in self.unpaired])
         return hashlib.sha256(repr(digests).encode()).hexdigest()

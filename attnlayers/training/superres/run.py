@@ -15,6 +15,7 @@ from ...analysis.figures import draw_comparison, draw_curve
 from ...analysis.metrics import psnr
 from ...fused.twin import fuse
 from ...imaging.bicubic import enlarge
+from ...models.network import Network, as_network
 from ...pretrained.loading import from_pretrained
 from ...pretrained.saved import config_of, empty_model, fill, save_pretrained
 from ..checkpoint import CHECKPOINT, PERFECT_PSNR, Record, Score
@@ -24,21 +25,25 @@ from ..state import under
 from .batches import Batches
 from .data import Patches
 from .images import Images
+from .labels import Labels
 from .learner import SuperresLearner
 from .start import starting_model
 from .store import Store
 
 CACHE = ".decoded-images"
+LABELS = ".teacher-labels"
 
 
 class SuperresRun(Run[SuperresRecipe]):
-    def train(self, data: Path, validation: Path | None) -> None:
+    def train(self, data: Path, validation: Path | None, unpaired: Path | None = None) -> None:
         """``out/model`` holds the best weights so far."""
         processes = self.accelerator.num_processes
         for _, phase in self.recipe.phases():
             if phase.data.batch % processes:
                 raise ValueError(f"a batch of {phase.data.batch} cannot be shared by {processes} processes")
-        if self.out.resolve().is_relative_to(data.resolve()):
+        if unpaired is not None and self.recipe.teacher is None:
+            raise ValueError("--unpaired needs a teacher to label those images; add --set teacher=MODEL")
+        if any(self.out.resolve().is_relative_to(folder.resolve()) for folder in (data, validation, unpaired) if folder):
             raise ValueError(
                 f"{self.out}: the run's folder must be outside the images' folder, or its pictures would be read"
             )
@@ -47,9 +52,10 @@ class SuperresRun(Run[SuperresRecipe]):
         scales = list(self.recipe.data.scales or [model.scale])
         if not set(scales) <= set(model.settings.get("scales", [model.scale])):
             raise ValueError(f"data.scales={scales} has a scale that the model lacks")
-        images = Images(data, validation, scales, Store(self.out / CACHE))
-        with self.owning(self.out / CACHE):
-            self._use(images)
+        teacher = self._teacher(scales)
+        images = Images(data, validation, scales, Store(self.out / CACHE), unpaired)
+        with self.owning(self.out / CACHE, self.out / LABELS):
+            self._use(images, teacher)
             self._complete()
 
     def state(self) -> Mapping[str, Tensor]:
@@ -66,7 +72,14 @@ class SuperresRun(Run[SuperresRecipe]):
             self.record = Record(self.recipe, config_of(model), images="", steps=self.recipe.steps or 0)
             self.learner = SuperresLearner(model, self.recipe, self.accelerator)
 
-    def _use(self, images: Images) -> None:
+    def _teacher(self, scales: list[int]) -> Network | None:
+        if (name := self.recipe.teacher) is None:
+            return None
+        if len(scales) > 1:
+            raise ValueError(f"a teacher has one scale, so it cannot label for data.scales={scales}")
+        return as_network(from_pretrained(name, scale=scales[0]), name)
+
+    def _use(self, images: Images, teacher: Network | None) -> None:
         apart = (
             "which also validate"
             if images.held_out is images.training
@@ -74,9 +87,7 @@ class SuperresRun(Run[SuperresRecipe]):
         )
         self.reporter.say(f"Checking {len(images.training)} images to train on, {apart}")
         with self.accelerator.main_process_first():
-            skipped = images.check(
-                max(phase.data.patch for _, phase in self.recipe.phases()), self.recipe.data.skip_small
-            )
+            skipped = images.check(self.recipe.largest_patch, self.recipe.data.skip_small)
             if images.problems:
                 *others, last = dict.fromkeys(images.problems)
                 for problem in others:
@@ -84,9 +95,26 @@ class SuperresRun(Run[SuperresRecipe]):
                 raise ValueError(last + f" (and the {len(others)} above)" * bool(others))
         if skipped:
             self.reporter.say(f"Skipping {skipped} images that are too small")
-        self.bind(images.fingerprint())
-        self.patches = Patches(images, self.learner.model.in_chans, self.recipe.seed)
+        channels = self.learner.model.in_chans
+        labels = None if teacher is None else Labels(teacher, channels, self.recipe, images, self.out / LABELS)
+        self.bind(images.fingerprint() + (labels.fingerprint if labels else ""))
+        if labels and not 0 < self.record.step == self.record.steps:  # a finished run has deleted its labels
+            self._label(labels)
+        self.patches = Patches(images, channels, self.recipe.seed, self.recipe.mix, labels)
         self.pairs = self.patches.validation_pairs(self.recipe.data, self.learner.model.scale)
+
+    def _label(self, labels: Labels) -> None:
+        """Have the teacher label what it has not labelled yet. The processes share the work."""
+        if labels.too_small:
+            self.reporter.say(f"Skipping {labels.too_small} inputs for the teacher that are smaller than a patch")
+        missing = broadcast_object_list([labels.missing()])[0]
+        self.reporter.say(f"The teacher labels {len(labels.sources)} inputs, of which {len(missing)} are left to do")
+        labels.teacher.to(self.accelerator.device)
+        share = missing[self.accelerator.process_index :: self.accelerator.num_processes]
+        for source in self.reporter.track(share, "labelling"):
+            labels.make(source)
+        labels.teacher.cpu()
+        self.accelerator.wait_for_everyone()
 
     def _complete(self) -> None:
         record, recipe = self.record, self.recipe
@@ -150,7 +178,8 @@ class SuperresRun(Run[SuperresRecipe]):
         draw_curve([each.step for each in scores], [each.psnr for each in scores], baseline, self.out / "curve.png")
         panels = {"bicubic": bicubic(image), "trained": best(image[None])[0], "original": truth}
         draw_comparison(panels, self.out / "before-after.png")
-        shutil.rmtree(self.out / CACHE, ignore_errors=True)
+        for cache in (CACHE, LABELS):
+            shutil.rmtree(self.out / cache, ignore_errors=True)
         self._give_verdict(baseline)
 
     def _give_verdict(self, bicubic: float) -> None:

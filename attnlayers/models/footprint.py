@@ -1,0 +1,31 @@
+"""Measuring the memory that a network takes, for networks that do not state it."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+def peak_floats(model: nn.Module, image: Tensor) -> int:
+    """The most elements that the tensors of one forward pass hold at the same time, the weights apart."""
+    with torch.no_grad(), _LiveTensors(model) as live:
+        model(image)
+    return live.peak
+
+
+class _LiveTensors(TorchDispatchMode):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.peak = 0
+        self.sizes = weakref.WeakKeyDictionary({x.untyped_storage(): 0 for x in model.state_dict().values()})
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for x in tree_leaves(result):
+            if isinstance(x, Tensor):
+                self.sizes.setdefault(x.untyped_storage(), x.untyped_storage().nbytes() // x.element_size())
+        self.peak = max(self.peak, sum(self.sizes.values()))
+        return result
