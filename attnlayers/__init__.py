@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .analysis.similarity import block_cka as block_cka
     from .analysis.similarity import cka as cka
     from .fused.twin import fuse as fuse
-    from .imaging.upscaling import upscale as upscale
+    from .imaging.upscale import upscale as upscale
     from .layers.additive import EAA as EAA
     from .layers.atd import ATDBlock as ATDBlock
     from .layers.atd import ATDLayer as ATDLayer
@@ -62,7 +62,7 @@ _EXPORTS = {
     "analysis.sifid": ["diversity", "sifid"],
     "analysis.similarity": ["block_cka", "cka"],
     "fused.twin": ["fuse"],
-    "imaging.upscaling": ["upscale"],
+    "imaging.upscale": ["upscale"],
     "layers.additive": ["EAA"],
     "layers.atd": ["ATDBlock", "ATDLayer"],
     "layers.cascade": ["CascadingBlock", "EfficientResidualBlock", "ResidualBlock"],

@@ -1,11 +1,14 @@
-"""Writing files so that a crash never leaves half of one."""
+"""Writing files so that a crash never leaves half of one, and another program's file is never lost."""
 
+import errno
 import hashlib
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -15,18 +18,35 @@ def scratch(beside: Path) -> Iterator[Path]:
     path = beside.with_name(f".attnlayers-{secrets.token_hex(8)}.partial")
     try:
         yield path
+    except OSError as error:
+        if error.errno in _NO_ROOM:  # the error itself names no file
+            raise OSError(f"{beside}: its disk has no room for it ({error.strerror})") from None
+        raise
     finally:
         path.unlink(missing_ok=True)
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a temporary path, which replaces ``path`` only if the block succeeds."""
+def atomic(path: Path, replace: bool = True) -> Iterator[Path]:
+    """Yield a temporary path, which becomes ``path`` only if the block succeeds.
+
+    Without ``replace``, a file that has taken the name in the meantime stays, and this raises a FileExistsError.
+    """
     with scratch(path) as partial:
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
+        if not replace:
+            _claim(path)
         partial.replace(path)
+
+
+def _claim(path: Path) -> None:
+    """Of several processes that create a file exclusively, one alone succeeds, on every file system."""
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        raise FileExistsError(f"{path}: appeared during this run, and was kept") from None
 
 
 def remove_partials(folder: Path) -> None:

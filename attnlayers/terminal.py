@@ -18,7 +18,9 @@ def progress_bar(on: Console) -> Progress:
     """A bar with a time estimate, drawn only on a terminal."""
     label = TextColumn("{task.description}", markup=False)
     columns = (label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
-    return Progress(*columns, console=on, transient=True, disable=not on.is_terminal, speed_estimate_period=300)
+    return Progress(
+        *columns, console=on, transient=True, disable=on.quiet or not on.is_terminal, speed_estimate_period=300
+    )
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:

@@ -10,7 +10,8 @@ from skimage import data
 import attnlayers as al
 from attnlayers.analysis import figures
 from attnlayers.imaging.bicubic import enlarge, quantise, reduce
-from attnlayers.imaging.files import read_colours, to_float
+from attnlayers.imaging.pixels import to_float
+from attnlayers.imaging.reading import read_colours
 from attnlayers.imaging.sheets import contact_sheet
 from attnlayers.imaging.writing import write_tensor
 
@@ -23,8 +24,9 @@ def draw_upscaling() -> None:
     crops = [x[:, 20:330, 90:490] for x in (enlarge(small, 4), al.upscale(net, small))]
     write_tensor(torch.cat([F.pad(crops[0], (0, 4), value=1), crops[1]], 2), PICTURES / "before-after.png")
     shown = small[:, 8:72, 64:]
-    figures.draw_attribution(shown, al.upscale(net, shown), al.attribute(net, shown), PICTURES / "attribution.png")
-    figures.draw_cka(al.block_cka(net, shown), PICTURES / "cka.png")
+    attribution = figures.draw_attribution(shown, al.upscale(net, shown), al.attribute(net, shown))
+    figures.save(attribution, PICTURES / "attribution.png")
+    figures.save(figures.draw_cka(al.block_cka(net, shown)), PICTURES / "cka.png")
 
 
 def draw_samples(run: Path) -> None:

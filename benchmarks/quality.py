@@ -10,7 +10,8 @@ import attnlayers as al
 from attnlayers.analysis.metrics import psnr
 from attnlayers.imaging.bicubic import crop_to_multiple
 from attnlayers.imaging.datasets import find_pairs
-from attnlayers.imaging.files import read_colours, to_float, with_channels
+from attnlayers.imaging.pixels import to_float, with_channels
+from attnlayers.imaging.reading import read_colours
 
 from .report import write_table
 

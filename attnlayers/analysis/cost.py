@@ -1,12 +1,11 @@
 """Counting parameters and multiply-adds."""
 
-from collections.abc import Sequence
-from itertools import chain
+import copy
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
-from torch.func import functional_call
+from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..checks import check_int
@@ -42,13 +41,22 @@ def count_cost(module: nn.Module, *shapes: Sequence[int], **keywords: Any) -> Co
         for length in shape:
             check_int("each length of a shape", length, 1, 2**40)
     module = getattr(module, "_orig_mod", module)
-    empty = {
-        name: torch.empty_like(x, device="meta", dtype=torch.float32 if x.is_floating_point() else None)
-        for name, x in chain(module.named_parameters(), module.named_buffers())
-    }
+    # A copy whose tensors are empty, because a forward pass may store what it computes in the module.
+    empty = copy.deepcopy(module, {id(x): _emptied(x) for x in _tensors_of(module)})
     inputs: list[Any] = [torch.empty(tuple(shape), device="meta") for shape in shapes]
     if isinstance(module, LAGAN):
         inputs = [[torch.empty(shapes[0][0], *each, device="meta") for each in module.noise_shapes(shapes[0][2:])]]
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        functional_call(module, empty, tuple(inputs), keywords)
+        empty(*inputs, **keywords)
     return Cost(sum(parameter.numel() for parameter in module.parameters()), counter.get_total_flops() // 2)
+
+
+def _tensors_of(module: nn.Module) -> Iterator[Tensor]:
+    for part in module.modules():
+        held = (*part._parameters.values(), *part._buffers.values(), *vars(part).values())
+        yield from (x for x in held if isinstance(x, Tensor))
+
+
+def _emptied(x: Tensor) -> Tensor:
+    empty = torch.empty_like(x, device="meta", dtype=torch.float32 if x.is_floating_point() else None)
+    return nn.Parameter(empty, requires_grad=False) if isinstance(x, nn.Parameter) else empty

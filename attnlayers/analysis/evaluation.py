@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ..imaging.bicubic import crop_to_multiple, enlarge, quantise, reduce
 from ..imaging.datasets import Pair
-from ..imaging.files import read_colours, to_float, with_channels
-from ..imaging.upscaling import upscale
+from ..imaging.pixels import to_float, with_channels
+from ..imaging.reading import read_colours
+from ..imaging.upscale import upscale
 from ..models.network import Network
 from .metrics import SSIM_WINDOW, psnr, ssim
 
@@ -29,13 +30,15 @@ def evaluate(model: Network | None, pairs: dict[str, Pair], scale: int) -> Itera
     for name, (original, supplied) in pairs.items():
         image, truth = _read_pair(original, supplied, scale, 3 if model is None else model.in_chans)
         if model is None:
-            output = enlarge(image, scale)
+            output = enlarge(image, scale).clamp(0, 1)
         else:
             output = upscale(model, image, tile=max(image.shape) + model.tiling().multiple, precision="float32")
         yield Score(name, psnr(output, truth, scale), ssim(output, truth, scale), supplied is not None)
 
 
 def _read_pair(original: Path, supplied: Path | None, scale: int, channels: int) -> tuple[Tensor, Tensor]:
+    if scale == 1 and supplied is None:
+        raise ValueError(f"{original}: at scale 1 it would be its own input; name the degraded images with --inputs")
     truth = crop_to_multiple(to_float(read_colours(original), torch.float64), scale)
     height, width = truth.shape[1:]
     if min(height, width) < SSIM_WINDOW + 2 * scale:

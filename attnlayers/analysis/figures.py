@@ -11,7 +11,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from ..imaging.files import with_channels
+from ..imaging.pixels import with_channels
 from ..storage import atomic
 from .attribution import Attribution
 
@@ -19,26 +19,26 @@ _CROP = 192
 _CATEGORY_PANELS = 3
 
 
-def draw_curve(steps: Sequence[int], scores: Sequence[float], bicubic: float, path: Path) -> None:
+def draw_curve(steps: Sequence[int], scores: Sequence[float], bicubic: float) -> Figure:
     figure = Figure(figsize=(6, 3.6), layout="constrained")
     axes = figure.subplots()
     axes.plot(steps, scores, "o-", label="model")
     axes.axhline(bicubic, color="grey", linestyle="--", label="bicubic")
     axes.set(xlabel="step", ylabel="validation PSNR (dB)")
     axes.legend(frameon=False)
-    save(figure, path)
+    return figure
 
 
-def draw_comparison(images: Mapping[str, Tensor], path: Path) -> None:
+def draw_comparison(images: Mapping[str, Tensor]) -> Figure:
     """The centres of some (C, H, W) images, side by side under their titles."""
     figure, row = _panels(list(images))
     for axes, image in zip(row, images.values(), strict=True):
         top, left = (max(length - _CROP, 0) // 2 for length in image.shape[1:])
         axes.imshow(_rgb(image[:, top : top + _CROP, left : left + _CROP]), interpolation="nearest")
-    save(figure, path)
+    return figure
 
 
-def draw_attribution(image: Tensor, output: Tensor, result: Attribution, path: Path) -> None:
+def draw_attribution(image: Tensor, output: Tensor, result: Attribution) -> Figure:
     figure, row = _panels(["input", "output", f"attribution: diffusion index {result.diffusion_index:.2f}"])
     extent = (0, image.shape[2], image.shape[1], 0)
     shares = result.map.abs().double()
@@ -47,10 +47,10 @@ def draw_attribution(image: Tensor, output: Tensor, result: Attribution, path: P
     for axes, picture in zip(row, (_rgb(image), _rgb(output), strength), strict=True):
         axes.imshow(picture, cmap="Reds", vmin=0, vmax=1, extent=extent, interpolation="nearest")
         axes.add_patch(Rectangle((left, top), width, height, fill=False, color="deepskyblue"))
-    save(figure, path)
+    return figure
 
 
-def draw_cka(matrix: Tensor, path: Path) -> None:
+def draw_cka(matrix: Tensor) -> Figure:
     figure = Figure(figsize=(4.8, 4), layout="constrained")
     axes, ends = figure.subplots(), (0.5, len(matrix) + 0.5)
     figure.colorbar(
@@ -59,10 +59,10 @@ def draw_cka(matrix: Tensor, path: Path) -> None:
     axes.set(xlabel="block", ylabel="block")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True))
-    save(figure, path)
+    return figure
 
 
-def draw_categories(image: Tensor, categories: Tensor, path: Path) -> None:
+def draw_categories(image: Tensor, categories: Tensor) -> Figure:
     """The first, middle and last layers. The commonest categories get a colour each, and the rest are white."""
     layers = sorted(set(np.linspace(0, len(categories) - 1, _CATEGORY_PANELS).round().astype(int).tolist()))
     figure, row = _panels(["input", *(f"layer {n + 1}: {len(categories[n].unique())} categories" for n in layers)])
@@ -71,11 +71,11 @@ def draw_categories(image: Tensor, categories: Tensor, path: Path) -> None:
     for axes, labels in zip(row[1:], categories[layers], strict=True):
         ranks = labels.flatten().bincount().argsort(descending=True, stable=True).argsort()
         axes.imshow(palette(ranks[labels].numpy()), interpolation="nearest")
-    save(figure, path)
+    return figure
 
 
-def save(figure: Figure, path: Path) -> None:
-    with atomic(path) as partial:
+def save(figure: Figure, path: Path, replace: bool = True) -> None:
+    with atomic(path, replace) as partial:
         figure.savefig(partial, format="png")
 
 

@@ -7,6 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..imaging.pixels import check_unit_range
+
+_MOST_IMAGE_CHANNELS = 4
+
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
@@ -23,6 +27,8 @@ def as_batch(model: nn.Module, image: Tensor) -> Tensor:
     """One (C, H, W) or (1, C, H, W) image as the latter, with the model's device and dtype."""
     if not image.is_floating_point() or image.ndim < 3 or image.shape[:-3] not in ((), (1,)):
         raise ValueError(f"expected one (C, H, W) image of floats, not {tuple(image.shape)} of {image.dtype}")
+    if image.shape[-3] <= _MOST_IMAGE_CHANNELS:  # anything wider is a map of features, on any scale
+        check_unit_range(image)
     return image.detach().reshape(1, *image.shape[-3:]).to(next(model.parameters(), image))
 
 

@@ -8,7 +8,9 @@ from unicodedata import normalize
 
 from torch import Tensor
 
-from ..imaging.files import find_images, open_header, read_colours, to_float
+from ..imaging.files import find_images
+from ..imaging.pixels import to_float
+from ..imaging.reading import read_colours, read_header
 from ..imaging.sheets import SHEET
 from .sifid import check_size, diversity, frechet_distance, statistics
 
@@ -73,7 +75,7 @@ def _by_name(folder: Path, real: Path | None) -> dict[str, Path]:
 
 
 def _size(path: Path) -> tuple[int, int]:
-    header = open_header(path)
+    header = read_header(path)
     try:
         check_size(header.height, header.width)
     except ValueError as error:

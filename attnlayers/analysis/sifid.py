@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..imaging.files import with_channels
+from ..imaging.pixels import to_unit_range, with_channels
 from ..pretrained.sources import hub_errors
 
 INCEPTION = "inception_v3.tv_in1k"
@@ -33,10 +33,10 @@ def sifid(real: Tensor, fake: Tensor) -> float:
 
 @torch.no_grad()
 def statistics(image: Tensor) -> Statistics:
-    if image.ndim != 3 or not image.is_floating_point():
-        raise ValueError(f"expected a (C, H, W) image of floats in [0, 1], not {tuple(image.shape)} of {image.dtype}")
+    if image.ndim != 3:
+        raise ValueError(f"expected a (C, H, W) image, not {tuple(image.shape)}")
     check_size(*image.shape[1:])
-    features = _inception_stem()(2 * _colours(image, 3)[None].float().cpu() - 1)[0].flatten(1).double()
+    features = _inception_stem()(2 * _colours(to_unit_range(image), 3)[None].float() - 1)[0].flatten(1).double()
     return Statistics(features.mean(1), features.cov())
 
 
@@ -82,7 +82,7 @@ def _colours(image: Tensor, channels: int) -> Tensor:
 
 
 def _intensity(image: Tensor) -> Tensor:
-    return _colours(image.detach().cpu().double(), 3).mean(0)
+    return _colours(to_unit_range(image), 3).mean(0)
 
 
 def _root(matrix: Tensor) -> Tensor:

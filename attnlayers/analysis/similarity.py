@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..models.network import Network
+from .blocks import find_blocks
 from .probing import watch
 
 
@@ -34,8 +35,8 @@ def block_cka(model: nn.Module, image: Tensor, blocks: Iterable[nn.Module] | Non
     Args:
         model: Any module.
         image: Its input, (C, H, W).
-        blocks: Modules within it, whose outputs are maps of one size. Left out, the repeated blocks of one of
-            our networks, or else the model's children.
+        blocks: Modules within it, whose outputs are maps of one size. Left out, the repeated blocks of a
+            network from `create_model` or `from_pretrained`, or else the model's children.
 
     Examples:
         >>> from attnlayers import create_model
@@ -43,10 +44,13 @@ def block_cka(model: nn.Module, image: Tensor, blocks: Iterable[nn.Module] | Non
         torch.Size([3, 3])
     """
     if blocks is None:
-        blocks = model.repeated_blocks() if isinstance(model, Network) else model.children()
+        blocks = (
+            (model.repeated_blocks() or find_blocks(model, image)) if isinstance(model, Network) else model.children()
+        )
 
     def keep(_: Tensor, output: Any) -> Tensor:
-        return _normalised(output if isinstance(output, Tensor) else output[0])
+        x = output if isinstance(output, Tensor) else output[0]
+        return _normalised(x.flatten(0, 1) if x.ndim == 3 else x)  # tokens are (B, H W, C)
 
     outputs = watch(model, image, blocks, keep)
     if len({len(each) for each in outputs}) != 1:

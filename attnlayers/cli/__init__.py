@@ -1,7 +1,9 @@
 """The ``attnlayers`` command. Each command imports torch only when it runs, so that help is instant."""
 
+import io
 import signal
 import sys
+import warnings
 
 import typer
 
@@ -37,10 +39,21 @@ app.command()(models)
 app.command()(info)
 
 
+def _exit_cleanly_on_signals() -> None:
+    """Exit by an exception, so that partial files are removed. A signal that ``nohup`` ignores stays ignored."""
+    for number in signal.Signals:
+        if number.name in ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK") and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, frame: sys.exit(128 + number))
+
+
 def main() -> None:
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so partial files are removed
+    _exit_cleanly_on_signals()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name may have letters that the terminal lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="attnlayers", standalone_mode=False))
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *rest, **keywords: print(plain(message), file=sys.stderr)
+            sys.exit(app(sys.argv[1:] or ["--help"], prog_name="attnlayers", standalone_mode=False))
     except typer.TyperException as error:
         sys.exit(f"error: {plain(' '.join(error.format_message().split()))}")
     except (ValueError, OSError, MemoryError, ModuleNotFoundError) as error:

@@ -19,44 +19,52 @@ if TYPE_CHECKING:
 
 def evaluate(
     model: Annotated[str, Argument(help=f"{MODEL_HELP} Or bicubic.")],
-    folders: Annotated[
-        list[Path], Argument(metavar="FOLDER...", help="Originals, or a set in EDSR's or BasicSR's layout.")
-    ],
+    folders: Annotated[list[Path], Argument(metavar="FOLDER...", help="Originals, with or without their inputs.")],
+    inputs: Annotated[
+        list[Path] | None, Option(help="The folder of a set's low-resolution inputs. Give it once for each FOLDER.")
+    ] = None,
     scale: Annotated[int | None, Option(help="For bicubic (4 if left out) and multi-scale checkpoints.")] = None,
     as_json: AsJson = False,
     device: Device = "auto",
 ) -> None:
     """Score a model by PSNR and SSIM, as the papers do."""
     from ..analysis.evaluation import PROTOCOL, evaluate
-    from ..imaging.datasets import find_pairs
+    from ..imaging.datasets import find_set
 
     if scale is not None:
         check_int("--scale", scale)
+    if inputs and len(inputs) != len(folders):
+        raise ValueError(f"give --inputs once for each of the {len(folders)} folders, not {len(inputs)} times")
     network = None if model == "bicubic" else load_network(model, device, scale)
     scale = (scale or 4) if network is None else network.scale
-    found = [find_pairs(folder, scale) for folder in folders]
+    found = [find_set(folder, scale, inputs[n] if inputs else None) for n, folder in enumerate(folders)]
+    for problem in (problem for each in found for problem in each.problems):
+        raise ValueError(problem)
     with progress_bar(console()) as bar:
         results = [
-            list(bar.track(evaluate(network, pairs, scale), len(pairs), description=plain(folder)))
-            for folder, pairs in zip(folders, found, strict=True)
+            list(bar.track(evaluate(network, each.pairs, scale), len(each.supplied), description=plain(each.folder)))
+            for each in found
         ]
+    for line in (line for each in found for line in each.describe("MATLAB's bicubic")):
+        console().print(plain(line))
     sets = [
         {
-            "folder": str(folder),
+            "folder": str(each.folder),
             **_means(scores),
-            "published_psnr": published_psnr(model, scale, folder.resolve().name),
-            "inputs": "supplied" if scores[0].supplied else "MATLAB bicubic",
+            "published_psnr": published_psnr(model, scale, each.folder.resolve().name),
+            "inputs": " and ".join(sorted({"supplied" if score.supplied else "MATLAB bicubic" for score in scores})),
+            "left_out": [str(path) for path in each.left_out],
             "images": [{"name": score.name, **_means([score])} for score in scores],
         }
-        for folder, scores in zip(folders, results, strict=True)
+        for each, scores in zip(found, results, strict=True)
     ]
     protocol = PROTOCOL.format(scale=scale)
     if as_json:
         means = _means([score for scores in results for score in scores])
         print(json.dumps({"model": model, "scale": scale, **means, "protocol": protocol, "sets": sets}, indent=2))
         return
-    for each in sets:
-        _print_set(model, scale, each)
+    for result in sets:
+        _print_set(model, scale, result)
     print(f"Protocol: {protocol}")
 
 

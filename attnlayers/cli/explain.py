@@ -35,8 +35,9 @@ def explain(
     from ..analysis.attribution import attribute
     from ..analysis.categories import category_map, has_categories
     from ..analysis.similarity import block_cka
-    from ..imaging.files import read_colours, to_float, with_channels
-    from ..imaging.upscaling import upscale
+    from ..imaging.pixels import to_float, with_channels
+    from ..imaging.reading import read_colours
+    from ..imaging.upscale import upscale
 
     pixels, network = read_colours(image), load_network(model, device)
     paths = [output / f"{name}.png" for name in ("attribution", "cka", "categories")[: 2 + has_categories(network)]]
@@ -48,10 +49,14 @@ def explain(
     with progress_bar(console()) as bar:
         task, centre = bar.add_task("attribution", total=steps), (y - top, x - left)
         result = attribute(network, shown, centre=centre, patch=patch, steps=steps, advance=lambda: bar.advance(task))
-    figures.draw_attribution(shown, upscale(network, shown), result, paths[0])
-    figures.draw_cka(block_cka(network, shown), paths[1])
+    drawn = [
+        figures.draw_attribution(shown, upscale(network, shown), result),
+        figures.draw_cka(block_cka(network, shown)),
+    ]
     if has_categories(network):
-        figures.draw_categories(shown, category_map(network, shown), paths[2])
+        drawn.append(figures.draw_categories(shown, category_map(network, shown)))
+    for figure, path in zip(drawn, paths, strict=True):
+        figures.save(figure, path, overwrite)
     print(f"Diffusion index: {result.diffusion_index:.2f} (at {x},{y}, within {shown.shape[2]}x{shown.shape[1]})")
     console().print(plain(f"Wrote {', '.join(map(str, paths))}"))
 

@@ -21,11 +21,13 @@ def export(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a model in a form that other programs open."""
-    refuse_existing([output], overwrite)
+    source = Path(model).expanduser()
+    read = [source, (source.parent if source.name == "config.json" else source) / "model.safetensors"]
+    refuse_existing([output], overwrite, [path for path in read if path.is_file()])
     if file_format == "official":
         from ..pretrained.official.checkpoints import export_official
 
-        export_official(load_network(model, "cpu", scale), output)
+        export_official(load_network(model, "cpu", scale), output, overwrite)
         console().print(plain(f"Wrote {output}"))
         return
     require("export", "ONNX export")
@@ -36,5 +38,5 @@ def export(
 
     network = load_network(model, "cpu", scale)
     with console().status("Tracing and checking, which takes up to a minute"):
-        error = export_onnx(network, output)
+        error = export_onnx(network, output, overwrite=overwrite)
     console().print(plain(f"Wrote {output}; at two other sizes, onnxruntime is within {error:.1e} of PyTorch"))

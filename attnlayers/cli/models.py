@@ -1,11 +1,19 @@
 """``attnlayers models``."""
 
+import json
+from dataclasses import asdict
+
 from ..pretrained.catalogue import CATALOGUE
 from ..terminal import print_table
+from .options import AsJson
 
 
-def models() -> None:
+def models(as_json: AsJson = False) -> None:
     """List the pretrained weights."""
+    if as_json:
+        entries = [{"name": name, **asdict(entry), "source": str(entry.source)} for name, entry in CATALOGUE.items()]
+        print(json.dumps({"models": entries}, indent=2))
+        return
     rows = []
     for name, entry in CATALOGUE.items():
         scores = [

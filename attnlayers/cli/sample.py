@@ -51,10 +51,10 @@ def sample(
     with progress_bar(console()) as bar:
         for path in bar.track(paths, description="sampling"):
             image = generator.draw(shape, stream)[0].cpu()
-            write_tensor(image, path)
+            write_tensor(image, path, overwrite)
             if len(shown) < MAX_ON_SHEET:
                 shown.append(thumbnail(image))
-    write_tensor(contact_sheet(shown), sheet)
+    write_tensor(contact_sheet(shown), sheet, overwrite)
     console().print(plain(f"Wrote {count} of {width}x{height} to {output}, and {sheet}"))
 
 

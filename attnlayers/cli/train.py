@@ -10,7 +10,9 @@ def train(
     recipe: Annotated[str, Argument(help="A TOML file, or a shipped recipe such as mlaan/x4.")],
     data: Annotated[Path, Option(help="A folder of originals or a set of pairs; for lagan, one image.")],
     out: Annotated[Path, Option(help="The run's folder. The result is OUT/model.")],
+    inputs: Annotated[Path | None, Option(help="The folder of DATA's low-resolution inputs.")] = None,
     val: Annotated[Path | None, Option(help="Images to validate on. By default a few of DATA are held out.")] = None,
+    val_inputs: Annotated[Path | None, Option(help="The folder of VAL's low-resolution inputs.")] = None,
     unpaired: Annotated[
         Path | None, Option(help="Further inputs that have no original, for the recipe's teacher to label.")
     ] = None,
@@ -27,8 +29,9 @@ def train(
     import torch
 
     from ..training.launch import train
+    from ..training.superres.images import Folders
 
     try:
-        train(settings, data, out, val, unpaired)
+        train(settings, Folders(data, inputs, val, val_inputs, unpaired), out)
     except torch.OutOfMemoryError:
         raise MemoryError("the GPU is out of memory; add --set accumulate=4 or --set checkpointing=true") from None

@@ -1,32 +1,38 @@
 """``attnlayers upscale``."""
 
 import re
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
 
-from .options import MODEL_HELP, Device, Overwrite, load_network
+from .options import MODEL_HELP, AsJson, Device, Overwrite, load_network
 
-DEFAULT, DEFAULT_FOR_JPEG = "mlaan-x4", "mlaan-x4-real"
+DEFAULTS = {2: "mlaan-x2-real", 4: "mlaan-x4-real"}  # by scale
+MAX_SCALE = 64
 _UNITS = {"m": 10**6, "g": 10**9, "t": 10**12, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _LIBRARY_GROWTH = 150 * 10**6  # what torch and libvips take once they start working
 
 
 def upscale(
-    source: Annotated[Path, Argument(metavar="INPUT", help="An image, or a folder of them.")],
-    output: Annotated[Path, Option("--output", "-o", help="A file for an image, a folder for a folder.")],
+    sources: Annotated[list[Path], Argument(metavar="INPUT...", help="Images, or folders of them.")],
+    output: Annotated[Path, Option("--output", "-o", help="A file for one image, and otherwise a folder.")],
     model: Annotated[
-        str | None, Option(help=f"{MODEL_HELP} Left out, {DEFAULT}, or {DEFAULT_FOR_JPEG} for JPEG.")
+        str | None, Option(help=f"{MODEL_HELP} Left out, {DEFAULTS[4]}, or {DEFAULTS[2]} where x2 is enough.")
     ] = None,
     scale: Annotated[float | None, Option(help="Enlarge by this factor, not the model's own.")] = None,
     width: Annotated[int | None, Option(help="Enlarge to this width in pixels.")] = None,
     file_format: Annotated[
         Literal["png", "jpg", "jpeg", "webp", "tif", "tiff"] | None,
-        Option("--format", help="The format of a folder's results. PNG if left out."),
+        Option("--format", help="The format of the results in a folder. PNG if left out."),
     ] = None,
     overwrite: Overwrite = False,
     compare: Annotated[bool, Option("--compare", help="Also write a crop beside bicubic.")] = False,
+    keep_location: Annotated[bool, Option("--keep-location", help="Keep where a photo was taken.")] = False,
+    keep_hidden_colour: Annotated[
+        bool, Option("--keep-hidden-colour", help="Keep the colour under an alpha of 0, as game textures need.")
+    ] = False,
     ensemble: Annotated[bool, Option("--ensemble", help="Average 8 flips and rotations; 8x slower.")] = False,
     tile: Annotated[int | None, Option(help="A tile's side in input pixels.")] = None,
     memory: Annotated[str | None, Option(help="The most that the whole process may take, as in 3GB.")] = None,
@@ -34,28 +40,59 @@ def upscale(
     precision: Annotated[
         Literal["auto", "float32", "bf16"], Option(help="auto is bf16 for 8-bit images where that is faster.")
     ] = "auto",
+    quiet: Annotated[bool, Option("--quiet", "-q", help="Print only errors, and what a result lacks.")] = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Enlarge an image, or every image under a folder."""
+    """Enlarge images, or every image under a folder."""
     limit = None if memory is None else parse_bytes(memory)
-    if not source.exists():
-        raise FileNotFoundError(f"{source}: no such file or folder")
+    _check_size(scale, width)
+    for source in sources:
+        if not source.exists():
+            raise FileNotFoundError(f"{source}: no such file or folder")
 
     import psutil
     import pyvips
 
-    from ..imaging.batch import Batch, Choice
-    from ..imaging.photo import Size
-    from ..imaging.upscaler import Upscaler
+    from ..imaging.reading import Header
+    from ..imaging.upscale import Upscaler
+    from ..imaging.upscale_file import Size
+    from .upscale_plan import plan_outputs
+    from .upscale_run import Choice, Options, UpscaleRun
 
     pyvips.cache_set_max(0)  # each image is seen once
-    batch = Batch(source, output, file_format, Size(scale, width), overwrite=overwrite, compare=compare)
-    names = (DEFAULT, DEFAULT_FOR_JPEG) if model is None else (model, model)
-    networks = {name: load_network(name, device) for name in dict.fromkeys(names)}
-    if limit is not None:
-        limit -= psutil.Process().memory_info().rss + _LIBRARY_GROWTH
-    choices = (Choice(name, Upscaler(networks[name], tile, limit, ensemble, precision, batch.say)) for name in names)
-    if not batch.run(*choices):
+    size = Size(scale, width)
+    run = UpscaleRun(
+        plan_outputs(sources, output, file_format), Options(size, overwrite, compare, keep_location), quiet
+    )
+
+    @cache
+    def load(name: str) -> Choice:
+        network = load_network(name, device)
+        budget = None if limit is None else limit - psutil.Process().memory_info().rss - _LIBRARY_GROWTH
+        return Choice(name, Upscaler(network, tile, budget, ensemble, precision, keep_hidden_colour, run.warn))
+
+    def default_name(factor: float) -> str:
+        """The smaller default model that is enough."""
+        return next((name for native, name in DEFAULTS.items() if factor <= native), DEFAULTS[4])
+
+    def choose(header: Header) -> Choice:
+        return load(model or default_name(size.factor(header, max(DEFAULTS))))
+
+    load(model or default_name(scale or max(DEFAULTS)))  # so that a mistake in the options is told once
+    succeeded = run.run(choose)
+    if as_json:
+        print(run.as_json())
+    if not succeeded:
         raise Exit(1)
+
+
+def _check_size(scale: float | None, width: int | None) -> None:
+    if scale is not None and width is not None:
+        raise ValueError("give --scale or --width, not both")
+    if scale is not None and not 0 < scale <= MAX_SCALE:
+        raise ValueError(f"--scale must be above 0 and at most {MAX_SCALE}, not {scale}")
+    if width is not None and width < 1:
+        raise ValueError(f"--width must be at least 1, not {width}")
 
 
 def parse_bytes(text: str) -> int:

@@ -42,6 +42,7 @@ class ATD(Transformer):
         use_acmsa: bool = True,
         upsampler: str = "classical",
         subtract_mean: bool = True,
+        mean: float | None = None,
         img_range: float = 1.0,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -65,5 +66,5 @@ class ATD(Transformer):
             ATDBlock(depth=depth, num_heads=heads, **block, **factory)
             for depth, heads in zip(depths, layout["num_heads"], strict=True)
         ]
-        frame = {"upsampler": upsampler, "subtract_mean": subtract_mean, "img_range": img_range}
+        frame = {"upsampler": upsampler, "subtract_mean": subtract_mean, "mean": mean, "img_range": img_range}
         super().__init__(blocks, factory, scale=scale, in_chans=in_chans, **layout, **block, **frame)

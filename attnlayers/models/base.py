@@ -2,7 +2,7 @@
 
 import hashlib
 import inspect
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -11,6 +11,9 @@ from ..checks import check_int
 
 class Model(nn.Module):
     """``settings`` holds every constructor argument but the device and the dtype, and is what gets saved."""
+
+    added_settings: ClassVar[dict[str, Any]] = {}
+    """The settings that older saved models lack, each with the value that keeps their results."""
 
     def __init__(self, **settings: Any) -> None:
         super().__init__()
@@ -28,7 +31,8 @@ class Model(nn.Module):
 
 def fingerprint(model: Model, *context: object) -> str:
     """A hash of a model's settings and weights, and of whatever else decides a result."""
-    digest = hashlib.sha256(repr((sorted(model.settings.items()), *context)).encode())
+    settings = sorted((name, value) for name, value in model.settings.items() if value is not None)
+    digest = hashlib.sha256(repr((settings, *context)).encode())
     for tensor in model.state_dict().values():
         digest.update(tensor.numpy(force=True).tobytes())
     return digest.hexdigest()

@@ -25,6 +25,7 @@ class HAT(Transformer):
         upsampler: ``"classical"``; ``"direct"``, one convolution and a pixel shuffle; or ``"residual"``, one
             convolution added to the input, for scale 1.
         subtract_mean: Centre RGB images on DIV2K's mean colour.
+        mean: Centre on this value instead. neosr's networks use 0.5.
         img_range: A factor on the centred image, undone at the end.
 
     Examples:
@@ -55,6 +56,7 @@ class HAT(Transformer):
         drop_path: float = 0.1,
         upsampler: str = "classical",
         subtract_mean: bool = True,
+        mean: float | None = None,
         img_range: float = 1.0,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -86,7 +88,7 @@ class HAT(Transformer):
             )
             for depth, heads in zip(depths, layout["num_heads"], strict=True)
         ]
-        frame = {"upsampler": upsampler, "subtract_mean": subtract_mean, "img_range": img_range}
+        frame = {"upsampler": upsampler, "subtract_mean": subtract_mean, "mean": mean, "img_range": img_range}
         super().__init__(
             groups, factory, scale=scale, in_chans=in_chans, **layout, **group, drop_path=drop_path, **frame
         )

@@ -29,6 +29,9 @@ class Network(Model):
     """A network from (B, ``in_chans``, H, W) in [0, 1] to an image ``scale`` times as high and wide."""
 
     tolerates_bf16 = True  # whether its error in bfloat16 is known to stay below an 8-bit level
+    degradation: dict[str, Any] | None = None
+    """What its training inputs were made by, unless that was bicubic or is unknown: the ``name`` of a recipe's
+    degradation, and the ``settings`` of its table. Saved models keep it, and fine-tuning inherits it."""
 
     def __init__(self, *, scale: int, in_chans: int, **settings: Any) -> None:
         check_int("scale", scale, 1, MAX_SCALE)
@@ -71,8 +74,10 @@ def as_network(model: Any, name: object = "this model") -> Network:
 
 
 @fx_leaf
-def mean_colour(image: Tensor) -> Tensor | float:
-    """What the official networks subtract: DIV2K's mean, rounded to float32, from RGB images alone."""
+def mean_colour(image: Tensor, mean: float | None = None) -> Tensor | float:
+    """``mean``, or else what the official networks subtract: DIV2K's mean in float32, from RGB images alone."""
+    if mean is not None:
+        return mean
     if image.shape[1] != 3:
         return 0.0
     return torch.tensor(RGB_MEAN, dtype=torch.float32, device=image.device).to(image.dtype)[:, None, None]

@@ -1,7 +1,7 @@
 """The frame that HAT and ATD share: padding, head, groups of blocks, long skip and tail."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -35,6 +35,7 @@ class Transformer(Network):
     """``s = conv3x3(image);  out = tail(conv3x3(LN(groups(LN(s)))) + s)``, on the padded, centred image."""
 
     padding_repeats_edge: bool
+    added_settings: ClassVar[dict[str, Any]] = {"mean": None}
 
     def __init__(self, groups: Iterable[nn.Module], factory: Factory, **settings: Any) -> None:
         super().__init__(**settings)
@@ -42,6 +43,8 @@ class Transformer(Network):
         check_choice("upsampler", upsampler, UPSAMPLERS)
         check_number("img_range", settings["img_range"], 1e-6)
         check_flags(subtract_mean=settings["subtract_mean"])
+        if settings["mean"] is not None:
+            check_number("mean", settings["mean"], 0, 1)
         if upsampler == "residual" and self.scale != 1:
             raise ValueError(f"upsampler='residual' does not enlarge, so it needs scale=1, not {self.scale}")
         self.head = conv3x3(self.in_chans, dim, factory)
@@ -63,10 +66,9 @@ class Transformer(Network):
     def forward(self, image: Tensor) -> Tensor:
         check_image(image, self.in_chans)
         height, width = image.shape[2], image.shape[3]
-        mean = mean_colour(image) if self.settings["subtract_mean"] else 0.0
-        x = (_pad_to_windows(image, self.settings["window_size"], self.padding_repeats_edge) - mean) * self.settings[
-            "img_range"
-        ]
+        mean = mean_colour(image, self.settings["mean"]) if self.settings["subtract_mean"] else 0.0
+        padded = _pad_to_windows(image, self.settings["window_size"], self.padding_repeats_edge)
+        x = (padded - mean) * self.settings["img_range"]
         shallow = in_full_precision(self.head, channels_last(x, self.in_chans))
         features = self.conv(self.norm_out(self.groups(self.norm_in(shallow)))) + shallow
         if self.settings["upsampler"] == "classical":

@@ -45,7 +45,12 @@ CATALOGUE = {
     "mlaan-x4-real": Entry(
         Bundled("mlaan-x4-real"),
         "b4d1b7f2b0b79698dce952708af22c6d2bd68899e00d1ed78fd7d30d216fe916",
-        4, 748_336, "CC BY-SA 4.0", degradation="real photos", measured=_sets(30.63, 27.71),
+        4, 748_336, "CC BY-SA 4.0", degradation="real pictures", measured=_sets(30.63, 27.71),
+    ),
+    "mlaan-x2-real": Entry(
+        Bundled("mlaan-x2-real"),
+        "537cbbec2231005701893117f4a7302b8d2c66c6211e61385a9e06386c47023d",
+        2, 727_564, "CC BY-SA 4.0", degradation="real pictures", measured=_sets(37.65, 33.56),
     ),
     "mlaan-x2": Entry(
         Bundled("mlaan-x2"),

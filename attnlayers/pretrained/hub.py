@@ -12,7 +12,9 @@ from .sources import hub_errors
 CARD = "README.md"
 
 
-def push_to_hub(model: Model, repo_id: str, *, private: bool = False, token: str | None = None) -> str:
+def push_to_hub(
+    model: Model, repo_id: str, *, private: bool = True, overwrite: bool = False, token: str | None = None
+) -> str:
     """Upload a model's weights, config and model card in one commit, and return that commit's hash.
 
     A card that the repository already has is kept. `from_pretrained` loads the result by ``repo_id``.
@@ -20,17 +22,18 @@ def push_to_hub(model: Model, repo_id: str, *, private: bool = False, token: str
     Args:
         model: One of this package's models.
         repo_id: ``owner/name``. The repository is created if need be.
-        private: Create it as private. If it exists and is public, nothing is uploaded.
+        private: Create it as private; if it exists and is public, nothing is uploaded. Pass False to publish openly.
+        overwrite: Replace a model that the repository already has. Otherwise nothing is uploaded to it.
         token: Left out, the one from ``hf auth login`` or ``HF_TOKEN``.
     """
     with tempfile.TemporaryDirectory() as temporary:
         save_pretrained(model, temporary)
         card = model_card(getattr(model, "_orig_mod", model), repo_id)
         Path(temporary, CARD).write_text(card, encoding="utf-8")
-        return upload(Path(temporary), repo_id, private=private, token=token, replace_card=False)
+        return upload(Path(temporary), repo_id, private=private, overwrite=overwrite, token=token, replace_card=False)
 
 
-def upload(folder: Path, repo_id: str, *, private: bool, token: str | None, replace_card: bool) -> str:
+def upload(folder: Path, repo_id: str, *, private: bool, overwrite: bool, token: str | None, replace_card: bool) -> str:
     from huggingface_hub import CommitOperationAdd, HfApi
 
     if repo_id.count("/") != 1:
@@ -40,11 +43,16 @@ def upload(folder: Path, repo_id: str, *, private: bool, token: str | None, repl
         api.create_repo(repo_id, private=private, exist_ok=True)
         info = api.model_info(repo_id)
         if private and not info.private:
-            raise ValueError("it exists and is public")
-        has_card = any(file.rfilename == CARD for file in info.siblings or [])
-        names = [CONFIG, WEIGHTS] + [CARD] * (replace_card or not has_card)
+            raise ValueError("it exists and is public; pass --public, or private=False in Python")
+        present = {file.rfilename for file in info.siblings or []}
+        names = [CONFIG, WEIGHTS] if CARD in present and not replace_card else [CONFIG, WEIGHTS, CARD]
+        if (taken := sorted(present.intersection(names))) and not overwrite:
+            raise ValueError(f"it already has {' and '.join(taken)}; pass --overwrite, or overwrite=True in Python")
         additions = [CommitOperationAdd(name, folder / name) for name in names]
-        return api.create_commit(repo_id, additions, commit_message="Upload with attnlayers").oid
+        # Naming the parent makes the commit fail if someone else has uploaded since the check.
+        return api.create_commit(
+            repo_id, additions, commit_message="Upload with attnlayers", parent_commit=info.sha
+        ).oid
 
 
 def model_card(model: Model, repo_id: str) -> str:

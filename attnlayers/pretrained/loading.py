@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from ..checks import suggest
+from ..extras import require
 from ..models.variants import VARIANTS
 from .catalogue import CATALOGUE
-from .official.checkpoints import load_official
+from .checkpoint_files import read_checkpoint
+from .official.checkpoints import LAYOUTS, load_official
 from .saved import CONFIG, WEIGHTS, load_folder
 from .sources import HubModel
+from .spandrel import load_with_spandrel
 
 _CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors")
 
@@ -35,19 +38,35 @@ def from_pretrained(
     if scale is not None:
         overrides["scale"] = scale
     if isinstance(source, str) and source in CATALOGUE and not (path / CONFIG).is_file():
-        entry = CATALOGUE[source]
-        if overrides.setdefault("scale", entry.scale) != entry.scale:
-            raise ValueError(f"{source} enlarges by {entry.scale}, not by {scale}")
-        path = entry.source.fetch(entry.sha256)
-    elif isinstance(source, str) and _is_hub_id(source):
+        return _load_entry(source, overrides)
+    if isinstance(source, str) and _is_hub_id(source):
         path = HubModel(source, revision).fetch()
-    if path.is_dir():
-        return load_folder(path, overrides)
     if not path.exists():
         raise _not_found(os.fspath(source))
+    return _load(path, overrides)
+
+
+def _load_entry(name: str, overrides: dict[str, Any]) -> Any:
+    entry = CATALOGUE[name]
+    if overrides.setdefault("scale", entry.scale) != entry.scale:
+        raise ValueError(f"{name} enlarges by {entry.scale}, not by {overrides['scale']}")
+    model = _load(entry.source.fetch(entry.sha256), overrides)
+    if entry.degradation != "bicubic" and model.degradation is None:  # an official file does not say so itself
+        model.degradation = {"name": "real", "settings": {}}
+    return model
+
+
+def _load(path: Path, overrides: dict[str, Any]) -> Any:
+    if path.is_dir():
+        return load_folder(path, overrides)
     if path.name in (CONFIG, WEIGHTS) and path.with_name(CONFIG).is_file():
         return load_folder(path.parent, overrides)
-    return load_official(path, overrides)
+    checkpoint = read_checkpoint(path)
+    for layout in LAYOUTS:
+        if prefixes := checkpoint.prefixes_of(layout.marker):
+            return load_official(path, layout, checkpoint.network(path, prefixes), checkpoint.recorded, overrides)
+    require("spandrel", f"{path} is no checkpoint of HAT, ATD or CARN, and reading other networks")
+    return load_with_spandrel(path, checkpoint, overrides)
 
 
 def _is_hub_id(name: str) -> bool:

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +21,19 @@ from .tensors import check_tensors, read_safetensors, write_safetensors
 FORMAT_VERSION = 1
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
+_CONFIG_KEYS = ["format_version", "architecture", "settings"]
 
 
 def save_pretrained(model: Model, folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None) -> None:
-    """Save a model where `from_pretrained` can load it, replacing a model that is already there.
+    """Save a model where `from_pretrained` can load it, replacing an attnlayers model that is already there.
 
     Args:
         model: One of this package's models, compiled or not.
         folder: Created if need be.
         dtype: Store the weights in this precision; ``torch.float16`` halves the file.
+
+    Raises:
+        FileExistsError: If the folder has another program's ``config.json`` or ``model.safetensors``.
     """
     model = getattr(model, "_orig_mod", model)
     config = config_of(model)
@@ -36,9 +41,26 @@ def save_pretrained(model: Model, folder: str | os.PathLike[str], *, dtype: torc
     # What cannot be loaded again must not replace what can.
     check_tensors("the model to save", weights, empty_model("the model to save", config).state_dict())
     folder = Path(folder).expanduser()
-    with atomic(folder / CONFIG) as config_path, atomic(folder / WEIGHTS) as weights_path:
+    replace = _holds_our_model(folder)
+    header = {"format": "pt"}
+    if degradation := getattr(model, "degradation", None):
+        header["degradation"] = json.dumps(degradation)
+    # The config gets its name first, so that a folder is never left with weights that look like a stranger's.
+    with atomic(folder / WEIGHTS, replace) as weights_path, atomic(folder / CONFIG, replace) as config_path:
         config_path.write_text(to_json(config) + "\n", encoding="utf-8")
-        write_safetensors(weights_path, weights, {"format": "pt"})
+        write_safetensors(weights_path, weights, header)
+
+
+def _holds_our_model(folder: Path) -> bool:
+    """False if the folder has neither file. Raises a FileExistsError if they are another program's."""
+    present = [folder / name for name in (CONFIG, WEIGHTS) if (folder / name).exists()]
+    with suppress(OSError, ValueError):
+        config = json.loads((folder / CONFIG).read_bytes())
+        if isinstance(config, dict) and config.keys() >= set(_CONFIG_KEYS):
+            return True
+    if present:
+        raise FileExistsError(f"{present[0]}: is not part of an attnlayers model, and was kept; choose another folder")
+    return False
 
 
 def to_json(settings: Mapping[str, Any]) -> str:
@@ -57,7 +79,10 @@ def load_folder(folder: Path, overrides: Mapping[str, Any]) -> Any:
     model = empty_model(path, config)
     if overrides:
         model = empty_model(folder, config | {"settings": overridden(folder, model.settings, overrides)})
-    return fill(model, folder / WEIGHTS, read_safetensors(folder / WEIGHTS)[0])
+    weights, header = read_safetensors(folder / WEIGHTS)
+    if "degradation" in header:
+        model.degradation = json.loads(header["degradation"])
+    return fill(model, folder / WEIGHTS, weights)
 
 
 def config_of(model: Model) -> dict[str, Any]:
@@ -86,10 +111,11 @@ def empty_model(source: object, config: Any) -> Any:
             raise ValueError("not the config of an attnlayers model")
         if (version := config.get("format_version")) != FORMAT_VERSION:
             raise ValueError(f"has format version {version!r}, not {FORMAT_VERSION}; upgrade attnlayers")
-        _check_keys("key", config, ["format_version", "architecture", "settings"])
+        _check_keys("key", config, _CONFIG_KEYS)
         kind = model_class(config["architecture"])
-        _check_keys("setting", config["settings"], kind.setting_names())
-        return kind(**config["settings"], device="meta")
+        settings = kind.added_settings | config["settings"]
+        _check_keys("setting", settings, kind.setting_names())
+        return kind(**settings, device="meta")
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from None
 

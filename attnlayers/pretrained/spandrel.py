@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,10 @@ from torch import Tensor
 
 from ..models.footprint import peak_floats
 from ..models.network import Network, Tiling, check_image
+from .checkpoint_files import Checkpoint
 
+_MAX_PREFIXES = 200
+_TRAINING_ONLY = re.compile("drop|checkpoint|img_size")
 _WINDOWS = 32  # a multiple of every common window size
 _PROBE_SIDE = 64
 _ALLOCATOR_WASTE = 3  # with the buffers inside PyTorch's operations, which a probe does not see
@@ -47,15 +51,23 @@ class SpandrelNetwork(Network):
         return math.ceil(_ALLOCATOR_WASTE * peak_floats(self, image) / side**2)
 
 
-def load_with_spandrel(path: Path, state: Mapping[str, Tensor], overrides: Mapping[str, Any]) -> SpandrelNetwork:
+def load_with_spandrel(path: Path, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> SpandrelNetwork:
     """spandrel never opens the file, because its own reader would also run a TorchScript program."""
     import spandrel
 
+    known: list[str] = []
+    for prefix in checkpoint.prefixes()[:_MAX_PREFIXES]:
+        state = checkpoint.under(prefix)
+        if not prefix.startswith(tuple(known)) and any(
+            each.architecture.detect(state) for each in spandrel.MAIN_REGISTRY
+        ):
+            known.append(prefix)
+    if not known:
+        first = next(iter(checkpoint.tensors))
+        raise ValueError(f"{path}: neither attnlayers nor spandrel knows this network (its first key is {first!r})")
+    state = checkpoint.network(path, known)
     try:
-        descriptor = spandrel.ModelLoader().load_from_state_dict(dict(state))
-    except spandrel.UnsupportedModelError:
-        first = next(iter(state))
-        raise ValueError(f"{path}: neither attnlayers nor spandrel knows this network (its first key is {first!r})") from None
+        descriptor = spandrel.ModelLoader().load_from_state_dict(state)
     except Exception as error:  # missing or misshapen tensors can raise nearly anything
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
         raise ValueError(f"{path}: spandrel cannot build a network from these tensors ({cause})") from None
@@ -65,6 +77,13 @@ def load_with_spandrel(path: Path, state: Mapping[str, Tensor], overrides: Mappi
     if descriptor.input_channels != descriptor.output_channels:
         channels = f"{descriptor.input_channels} channels into {descriptor.output_channels}"
         raise ValueError(f"{path}: this {name} turns {channels}; only networks that keep the channels are supported")
+    for key, assumed in getattr(descriptor.model, "hyperparameters", {}).items():
+        recorded = checkpoint.recorded.get(key, assumed)
+        is_number = isinstance(assumed, int | float) and isinstance(recorded, int | float)
+        if is_number and not math.isclose(recorded, assumed, rel_tol=0.02) and not _TRAINING_ONLY.search(key):
+            raise ValueError(
+                f"{path}: was trained with {key}={recorded}, but spandrel builds this {name} with {assumed}"
+            )
     if overrides.get("scale", descriptor.scale) != descriptor.scale:
         raise ValueError(f"{path}: enlarges by {descriptor.scale}, not by {overrides['scale']}")
     if others := sorted(overrides.keys() - {"scale"}):

@@ -15,6 +15,19 @@ from .schemas import MACHINE_KEYS, GanRecipe, SuperresRecipe, schema_of
 FORMAT_VERSION = "1"
 CHECKPOINT = "checkpoint.safetensors"
 PERFECT_PSNR = 100.0  # stands in for the infinite score of a flat image
+# A checkpoint of version 0.3.0 or before records no mix for the real degradation. It was this one.
+_UNRECORDED_MIX = {
+    "resampling": {"bicubic": 2, "box": 1, "bilinear": 1},
+    "blur": 0.5,
+    "blur_sigma": [0.1, 0.5],
+    "noise": 0.4,
+    "noise_level": [1, 10],
+    "grain": 0,
+    "jpeg": 0.85,
+    "jpeg_quality": [[40, 95]],
+    "jpeg_subsampling": 0.9,
+    "webp": 0,
+}
 
 AnyRecipe = TypeVar("AnyRecipe", SuperresRecipe, GanRecipe)
 
@@ -61,6 +74,8 @@ def load_checkpoint(path: Path) -> tuple[Record, dict[str, Tensor]]:
         raise ValueError(f"{path}: has checkpoint version {version!r}, not {FORMAT_VERSION}; upgrade attnlayers")
     try:
         record = msgspec.json.decode(metadata.get("record", ""), type=Record[dict])  # type: ignore[type-var]
+        if record.recipe.get("data", {}).get("degradation") == "real":
+            record.recipe.setdefault("real", _UNRECORDED_MIX)
         return msgspec.structs.replace(record, recipe=msgspec.convert(record.recipe, schema_of(record.recipe))), state
     except msgspec.DecodeError as error:
         raise ValueError(f"{path}: its record is damaged ({error})") from None

@@ -9,12 +9,11 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from .gan.run import GanRun
 from .progress import Reporter
 from .schemas import GanRecipe, SuperresRecipe
+from .superres.images import Folders
 from .superres.run import SuperresRun
 
 
-def train(
-    recipe: SuperresRecipe | GanRecipe, data: Path, out: Path, validation: Path | None = None, unpaired: Path | None = None
-) -> None:
+def train(recipe: SuperresRecipe | GanRecipe, folders: Folders, out: Path) -> None:
     """Train in the folder ``out``, or resume there. The result is ``out/model``."""
     accelerator = Accelerator(
         mixed_precision="no",  # the recipe decides precision and accumulation, not the launcher
@@ -27,9 +26,11 @@ def train(
     )
     with Reporter(accelerator.is_main_process) as reporter:
         if isinstance(recipe, SuperresRecipe):
-            SuperresRun(recipe, out, accelerator, reporter).train(data, validation, unpaired)
-        elif validation is not None or unpaired is not None:
-            raise ValueError("the single-image GAN learns from one image alone; leave out --val and --unpaired")
+            SuperresRun(recipe, out, accelerator, reporter).train(folders)
+        elif folders != Folders(folders.data):
+            raise ValueError(
+                "the single-image GAN learns from one image alone; leave out --val, --inputs and --unpaired"
+            )
         else:
-            GanRun(recipe, out, accelerator, reporter).train(data)
+            GanRun(recipe, out, accelerator, reporter).train(folders.data)
     accelerator.end_training()

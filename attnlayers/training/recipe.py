@@ -79,13 +79,15 @@ def _parse_override(text: str) -> dict[str, Any]:
     return value
 
 
-def _is_table(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, Table)
+def _tables(schema: type[Table]) -> dict[str, type[Table]]:
+    """The keys that are tables, optional ones too."""
+    kinds = ((f.name, kind) for f in msgspec.structs.fields(schema) for kind in (f.type, *get_args(f.type)))
+    return {name: kind for name, kind in kinds if isinstance(kind, type) and issubclass(kind, Table)}
 
 
 def _check_keys(table: dict[str, Any], recipe: type[Table]) -> None:
     """Like msgspec, refuse unknown keys, but name the nearest known one, in whichever table it is."""
-    tables = {field.name: field.type for field in msgspec.structs.fields(recipe) if _is_table(field.type)}
+    tables = _tables(recipe)
     known: list[tuple[str, ...]] = [(name,) for name in recipe.__struct_fields__]
     known += [(name, key) for name, schema in tables.items() for key in schema.__struct_fields__]
     given: list[tuple[str, ...]] = [(name,) for name in table]
@@ -99,9 +101,12 @@ def _check_keys(table: dict[str, Any], recipe: type[Table]) -> None:
 
 def _check_choices(table: dict[str, Any], schema: type[Table], prefix: str = "") -> None:
     """Like msgspec, refuse a value that is none of its key's choices, but name the choices."""
+    for name, inner in _tables(schema).items():
+        if isinstance(table.get(name), dict):
+            _check_choices(table[name], inner, f"{prefix}{name}.")
     for field in msgspec.structs.fields(schema):
-        if _is_table(field.type) and isinstance(table.get(field.name), dict):
-            _check_choices(table[field.name], field.type, f"{prefix}{field.name}.")
         for kind in (field.type, *get_args(field.type)):
             if get_origin(kind) is Literal and field.name in table:
-                check_choice(prefix + field.name, table[field.name], get_args(kind))
+                value = table[field.name]
+                for each in value if get_origin(field.type) is dict and isinstance(value, dict) else [value]:
+                    check_choice(prefix + field.name, each, get_args(kind))

@@ -42,12 +42,24 @@ class Run(Generic[AnyRecipe]):
                 raise ValueError(f"{self.out}: holds a model but no checkpoint to resume from; choose another --out")
             return None
         record, state = load_checkpoint(self.out / CHECKPOINT)
+        if record.step and type(record.recipe) is type(self.recipe):
+            self.recipe = self.continuing(record.recipe)
         if not (changes := differences(record.recipe, self.recipe)):
             self.reporter.say(f"Resuming at step {record.step} of {record.steps}")
             return record, state
         if record.step == 0:  # a run that never took a step has nothing to lose
             return None
         raise ValueError(f"{self.out}: holds a run of another recipe ({'; '.join(changes)}); choose another --out")
+
+    def protect(self, *patterns: str) -> None:
+        """Refuse a folder that is no run's, if it has files of the names that this run would write."""
+        if not (self.out / CHECKPOINT).exists():
+            for path in (path for pattern in patterns for path in self.out.glob(pattern)):
+                raise ValueError(f"{path}: would be replaced by the run's own results; choose another --out")
+
+    def continuing(self, stored: AnyRecipe) -> AnyRecipe:
+        """This run's recipe, with what it leaves open as the stored run has settled it."""
+        return self.recipe
 
     def bind(self, fingerprint: str) -> None:
         """Tie the run to its images, unless it has already learned from others."""

@@ -31,7 +31,7 @@ class Data(Table, frozen=True):
     draws: Count = 1
     prefer: Literal["detail", "edges"] = "detail"
     permute_colours: bool = False
-    degradation: Literal["bicubic", "real"] = "bicubic"
+    degradation: Literal["bicubic", "real"] | None = None  # left open, the run settles it
     scales: tuple[Count, ...] = ()
     skip_small: bool = False
 
@@ -126,7 +126,7 @@ class SuperresRecipe(Table, frozen=True):
     workers: Annotated[int, Meta(ge=0, le=256)] | None = None
     validate_every: Count = 1000
     data: Data = Data()
-    real: RealMix = msgspec.field(default_factory=RealMix)
+    real: RealMix | None = None
     distillation: Distillation = Distillation()
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
@@ -139,8 +139,8 @@ class SuperresRecipe(Table, frozen=True):
             raise ValueError("give a model, or init to start from")
         if self.teacher is None and self.distillation != Distillation():
             raise ValueError("the table 'distillation' needs a teacher")
-        if self.data.degradation != "real" and self.real != RealMix():
-            raise ValueError('the table \'real\' needs data.degradation = "real"')
+        if self.data.degradation != "real" and self.real is not None:
+            raise ValueError("the table 'real' needs data.degradation = \"real\"")
         if (self.distillation.crop or math.inf) < self.largest_patch:
             raise ValueError(f"distillation.crop is smaller than a patch of {self.largest_patch} pixels")
 
@@ -151,7 +151,16 @@ class SuperresRecipe(Table, frozen=True):
     @property
     def mix(self) -> RealMix | None:
         """The mix of faults in the inputs, or None for the plain bicubic reduction."""
-        return self.real if self.data.degradation == "real" else None
+        return (self.real or RealMix()) if self.data.degradation == "real" else None
+
+    def settled(self, mix: RealMix | None, inherit: bool = True) -> "SuperresRecipe":
+        """This recipe, with whatever it leaves open about its degradation taken from an earlier training's ``mix``.
+
+        Without ``inherit``, the mix applies only where the recipe itself asks for the real degradation.
+        """
+        name = self.data.degradation or ("real" if mix and inherit else "bicubic")
+        real = (self.real or mix or RealMix()) if name == "real" else None
+        return msgspec.structs.replace(self, data=msgspec.structs.replace(self.data, degradation=name), real=real)
 
     def phases(self) -> list[tuple[float, Phase]]:
         """Each phase that takes place, in order, with its fraction of the steps."""

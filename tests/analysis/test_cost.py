@@ -37,3 +37,16 @@ def test_every_family(name):
 def test_a_wrong_shape_is_named(shapes):
     with pytest.raises(ValueError, match="shape"):
         al.count_cost(al.EAA(8), *shapes)
+
+
+def test_a_module_that_stores_what_it_computes_is_left_as_it_is():
+    class Caching(nn.Conv2d):
+        def forward(self, x):
+            self.offset = self.offset.type_as(x)
+            self.calls.append(x.shape)
+            return super().forward(x) + self.offset
+
+    module = Caching(3, 3, 1)
+    module.offset, module.calls = torch.ones(1), []
+    assert al.count_cost(module, (1, 3, 4, 4)).multiply_adds == 9 * 16
+    assert (module.offset.is_cpu, module.calls) == (True, [])

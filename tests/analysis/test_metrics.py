@@ -3,9 +3,10 @@ import pytest
 import torch
 from skimage import color, data, metrics
 
+import attnlayers as al
 from attnlayers.analysis.metrics import psnr, ssim
 from attnlayers.imaging.bicubic import enlarge, reduce
-from attnlayers.imaging.files import to_float
+from attnlayers.imaging.pixels import to_float
 
 
 @pytest.mark.parametrize("border", [0, 4])
@@ -29,3 +30,31 @@ def test_images_that_cannot_be_compared():
         ssim(torch.rand(3, 18, 30), torch.rand(3, 18, 30), 4)
     with pytest.raises(ValueError, match="alike"):
         psnr(torch.rand(3, 18, 30), torch.rand(1, 18, 30))
+
+
+@pytest.mark.parametrize("score", [psnr, ssim])
+def test_integers_are_scaled_and_batches_are_averaged(score):
+    x, y = torch.randint(256, (2, 2, 3, 16, 16), dtype=torch.uint8)
+    y[0] = x[0] // 2
+    expected = (score(x[0] / 255, y[0] / 255) + score(x[1] / 255, y[1] / 255)) / 2
+    assert score(x, y) == pytest.approx(expected)
+    assert score((x.int() * 257).to(torch.uint16), y / 255) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "wrong", [torch.full((3, 16, 16), 100.0), torch.full((3, 16, 16), -1.0), torch.ones(3, 16, 16).long()]
+)
+@pytest.mark.parametrize(
+    "measure",
+    [
+        psnr,
+        ssim,
+        al.sifid,
+        lambda x, y: al.diversity(y, [x, x]),
+        lambda x, y: al.attribute(torch.nn.Conv2d(3, 3, 1), x),
+        lambda x, y: al.block_cka(al.create_model("mlaan-x2", depth=2), x),
+    ],
+)
+def test_values_on_another_scale_are_refused(measure, wrong):
+    with pytest.raises(ValueError, match="float"):
+        measure(wrong, torch.rand(3, 16, 16))

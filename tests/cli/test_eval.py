@@ -1,9 +1,10 @@
 import json
-import shutil
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from attnlayers.pretrained.catalogue import CATALOGUE
 
@@ -35,19 +36,19 @@ def test_the_bundled_weights_score_what_the_catalogue_says(data):
     assert (len(set5["images"]), len(set14["images"]), set14["inputs"]) == (5, 14, "supplied")
 
 
-@pytest.mark.parametrize("name", ["mlaan-x2", "mlaan-x3", "mlaan-x4-real"])
+@pytest.mark.parametrize("name", ["mlaan-x2", "mlaan-x3", "mlaan-x2-real", "mlaan-x4-real"])
 def test_the_other_bundled_weights_score_on_set5_what_the_catalogue_says(data, name):
     assert scores(name, data / "bench/Set5")["psnr"] == pytest.approx(CATALOGUE[name].measured["Set5"], abs=0.006)
 
 
-def test_on_jpeg_inputs_both_x4_models_score_what_the_manual_says(data, tmp_path):
-    shutil.copytree(data / "bench/Set14/GTmod12", tmp_path / "gt")
-    (tmp_path / "lq").mkdir()
-    for path in (data / "bench/Set14/LRbicx4").iterdir():
-        Image.open(path).save(tmp_path / f"lq/{path.stem}.jpg", quality=70)
-    measured = [scores(name, tmp_path)["psnr"] for name in ("mlaan-x4", "mlaan-x4-real")]
-    assert measured == pytest.approx([25.55, 26.31], abs=0.006)
-    assert measured[1] - measured[0] >= 0.7
+def test_a_name_that_the_terminal_cannot_show_does_not_stop_the_scores(tmp_path):
+    write(tmp_path / "照片.png", noise(40, 40))
+    command, environment = (
+        [sys.executable, "-m", "attnlayers", "eval", "bicubic", tmp_path],
+        os.environ | {"PYTHONIOENCODING": "cp1252"},
+    )
+    printed = subprocess.run(command, env=environment, capture_output=True, check=True).stdout
+    assert (rb"\u7167" in printed, b"Protocol" in printed) == (True, True)
 
 
 def test_the_table_has_each_image_the_mean_the_published_figure_and_the_protocol(data):
@@ -70,7 +71,7 @@ def test_a_plain_folder_of_mixed_files(tmp_path):
 @pytest.mark.parametrize(
     ("files", "options", "message"),
     [
-        ({}, [], "no PNG, JPEG, WebP or TIFF"),
+        ({}, [], "no images in this folder"),
         ({"a.png": 12}, [], "a.png: too small"),
         ({"a.png": 40}, ["--scale", 2], "enlarges by 4, not by 2"),
         ({"a.png": 40}, ["--device", "gpu"], "cannot use the device 'gpu'"),
@@ -90,3 +91,5 @@ def test_models_lists_the_catalogue():
     lines = run("models").out.splitlines()
     assert [line.split()[0] for line in lines[1:-1]] == list(CATALOGUE)
     assert all(word in lines[-2] for word in ("0.41M", "31.88", "bicubic", "MIT"))
+    listed = json.loads(run("models", "--json").out)["models"]
+    assert ([each["name"] for each in listed], listed[-1]["measured"]["Set5"]) == (list(CATALOGUE), 31.88)

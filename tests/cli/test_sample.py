@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import attnlayers as al
-from attnlayers.imaging.files import from_float
+from attnlayers.imaging.pixels import from_float
 
 from ..helpers import FIXTURES, read, run
 

@@ -13,7 +13,7 @@ from skimage import data as samples
 import attnlayers as al
 from attnlayers.analysis.metrics import psnr
 from attnlayers.imaging.bicubic import enlarge, reduce
-from attnlayers.imaging.files import from_float, to_float
+from attnlayers.imaging.pixels import from_float, to_float
 
 from ..helpers import noise, read, run, small, write
 
@@ -28,7 +28,7 @@ def test_the_default_model_is_sharper_than_bicubic(tmp_path):
     truth = to_float(samples.astronaut()[:256, 128:384])
     source = write(tmp_path / "照片 é [1].png", from_float(reduce(truth, 4), np.dtype("u1")))
     result = run("upscale", source, "-o", tmp_path / "new [folder]/out[Q=1].png", "--compare")
-    assert result.err.startswith("mlaan-x4 on ")
+    assert result.err.startswith("mlaan-x4-real on ")
     ours = read(tmp_path / "new [folder]/out[Q=1].png")
     bicubic = enlarge(to_float(read(source)), 4)
     assert psnr(to_float(ours), truth, 4) > psnr(bicubic, truth, 4) + 1
@@ -71,7 +71,7 @@ def test_the_profile_and_exif_survive_and_orientation_is_applied_once(upscale, t
     result = upscale(tmp_path / "in.jpg", tmp_path / f"out{suffix}")
     image = Image.open(tmp_path / f"out{suffix}")
     assert (image.size, image.info["icc_profile"], image.getexif().get(0x0112, 1)) == ((16, 24), profile, 1)
-    assert "TIFF output has no EXIF" in result.err if suffix == ".tif" else image.getexif()[0x010F] == "Maker"
+    assert (image.getexif()[0x010F], "the EXIF other than" in result.err) == ("Maker", suffix == ".tif")
     assert b'Orientation="6"' not in (tmp_path / f"out{suffix}").read_bytes()
 
 
@@ -129,7 +129,7 @@ def test_frames_are_never_dropped(upscale, tmp_path, suffix):
 def test_a_format_that_cannot_hold_the_image_is_refused_before_computing(
     upscale, tmp_path, image, output, message, monkeypatch
 ):
-    monkeypatch.delattr("attnlayers.imaging.upscaler.Upscaler.run")
+    monkeypatch.delattr("attnlayers.imaging.upscale.Upscaler.run")
     assert_refused(upscale(write(tmp_path / "in.png", image), tmp_path / output), message, tmp_path, "in.png")
 
 

@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import subprocess
@@ -7,6 +8,7 @@ import time
 import pytest
 
 import attnlayers as al
+from attnlayers.imaging.upscale import Upscaler
 
 from ..helpers import noise, read, run, small, write
 
@@ -122,12 +124,12 @@ def test_linked_folders_are_followed_but_not_in_circles(upscale, photos, tmp_pat
     assert tree(tmp_path / "out") == ["2024/夏 [1]/b.c.png", "a.png", "linked/c.png"]
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interruption_leaves_nothing_partial(tmp_path, stop):
     write(tmp_path / "in/a.png", noise(900, 900))
     command = [sys.executable, "-m", "attnlayers", "upscale", tmp_path / "in", "-o", tmp_path / "out", "--tile", "64"]
     with subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+        command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(stop, signal.SIG_DFL)
     ) as process:
         while process.poll() is None and not any(p.stat().st_size for p in tmp_path.glob("out/.*")):
             time.sleep(0.02)
@@ -136,12 +138,45 @@ def test_an_interruption_leaves_nothing_partial(tmp_path, stop):
     assert (process.returncode, tree(tmp_path / "out")) == (128 + stop, [])
 
 
-def test_by_default_jpeg_files_alone_get_the_model_for_real_photos(tmp_path):
-    write(tmp_path / "in/clean.png", noise(6, 5))
-    write(tmp_path / "in/photo.jpg", noise(6, 5)).rename(tmp_path / "in/misnamed.png")
-    assert "mlaan-x4-real on" in run("upscale", tmp_path / "in", "-o", tmp_path / "auto").err
-    assert "2 skipped" in run("upscale", tmp_path / "in", "-o", tmp_path / "auto").err
-    for model, fitting in (("mlaan-x4", "clean.png"), ("mlaan-x4-real", "misnamed.png")):
-        run("upscale", tmp_path / "in", "-o", tmp_path / model, "--model", model)
-        same = [n for n in tree(tmp_path / model) if (read(tmp_path / model / n) == read(tmp_path / "auto" / n)).all()]
-        assert same == [fitting]
+@pytest.mark.parametrize(
+    ("options", "scales"),
+    [
+        ([], [4, 4]),
+        (["--scale", 2], [2, 2]),
+        (["--scale", 2.1], [4, 4]),
+        (["--scale", 8], [4, 4]),
+        (["--width", 12], [4, 2]),
+    ],
+)
+def test_the_default_is_the_smaller_real_model_that_is_enough_whatever_the_format(tmp_path, options, scales):
+    write(tmp_path / "in/a.png", noise(6, 5))
+    write(tmp_path / "in/b.jpg", noise(6, 6))
+    files = json.loads(run("upscale", tmp_path / "in", "-o", tmp_path / "out", "--json", *options).out)["files"]
+    assert [each["model"] for each in files] == [f"mlaan-x{scale}-real" for scale in scales]
+    assert "2 skipped" in run("upscale", tmp_path / "in", "-o", tmp_path / "out", *options).err
+
+
+def test_several_inputs_go_into_a_folder_and_scripts_can_read_the_outcome(near_bicubic, photos, tmp_path):
+    sources = [write(tmp_path / name, noise(4, 6)) for name in ("x/a.png", "y/a.png")]
+    arguments = ["upscale", *sources, photos, "-o", tmp_path / "out", "--model", near_bicubic, "--quiet"]
+    assert run(*arguments) == (0, "", "")
+    assert tree(tmp_path / "out") == ["a.png-2.png", "a.png.png", "photos/2024/夏 [1]/b.c.png", "photos/a.png"]
+    (photos / "bad.png").write_text("not an image")
+    result = run(*arguments, "--json")
+    files = json.loads(result.out)["files"]
+    assert (result.code, [each["status"] for each in files]) == (1, ["skipped"] * 4 + ["failed"])
+    assert (files[0]["width"], files[0]["height"], "cannot read" in files[-1]["error"]) == (12, 8, True)
+    assert "must be a folder" in run("upscale", *sources, "-o", tmp_path / "one.png").err
+
+
+def test_a_file_that_appears_during_the_run_is_kept(upscale, photos, tmp_path, monkeypatch):
+    enlarge = Upscaler.run
+
+    def interfering(self, *arguments):
+        (tmp_path / "out/a.png").write_text("someone else's")
+        return enlarge(self, *arguments)
+
+    monkeypatch.setattr(Upscaler, "run", interfering)
+    result = upscale(photos, tmp_path / "out")
+    assert (result.code, "a.png: appeared during this run" in result.err) == (1, True)
+    assert ((tmp_path / "out/a.png").read_text(), len(tree(tmp_path / "out"))) == ("someone else's", 2)

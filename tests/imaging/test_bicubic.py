@@ -4,7 +4,9 @@ from torch.testing import assert_close
 
 from attnlayers.imaging.bicubic import crop_to_multiple, enlarge, quantise, reduce, resize
 from attnlayers.imaging.datasets import find_pairs
-from attnlayers.imaging.files import find_images, read_colours, to_float, with_channels
+from attnlayers.imaging.files import find_images
+from attnlayers.imaging.pixels import to_float, with_channels
+from attnlayers.imaging.reading import read_colours
 
 
 def level_differences(folder, scale):

@@ -16,8 +16,9 @@ import attnlayers as al
 from attnlayers.analysis.metrics import psnr
 from attnlayers.imaging.bicubic import crop_to_multiple
 from attnlayers.imaging.datasets import find_pairs
-from attnlayers.imaging.files import read_colours, to_float, with_channels
-from attnlayers.imaging.tiling import Grid, blended_bands
+from attnlayers.imaging.pixels import to_float, with_channels
+from attnlayers.imaging.reading import read_colours
+from attnlayers.imaging.tiles import Grid, blended_bands
 from attnlayers.models.network import Tiling
 from attnlayers.ops.backends.native import library
 
@@ -152,7 +153,7 @@ def test_bf16_costs_little_and_does_not_band(name, data, monkeypatch):
 
 
 def test_only_8_bit_images_get_bf16_by_default(monkeypatch):
-    monkeypatch.setattr("attnlayers.imaging.upscaler._bf16_is_faster", lambda device: True)
+    monkeypatch.setattr("attnlayers.imaging.upscale._bf16_is_faster", lambda device: True)
     model, seen = small("mlaan-x2"), []
     model.register_forward_hook(lambda *_: seen.append(torch.is_autocast_enabled("cpu")))
     for image in (noise(4, 4), noise(4, 4, 3, np.uint16), torch.rand(3, 4, 4)):

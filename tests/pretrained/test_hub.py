@@ -81,12 +81,22 @@ def test_round_trip_and_then_offline(hub, monkeypatch):
 def test_an_authors_card_is_kept_and_private_means_private(hub):
     hub.private["me/old"], hub.files["me/old/README.md"] = False, b"mine"
     with pytest.raises(OSError, match="exists and is public"):
-        al.push_to_hub(small("mlaan-x2"), "me/old", private=True)
+        al.push_to_hub(small("mlaan-x2"), "me/old")
     assert list(hub.files) == ["me/old/README.md"]
-    al.push_to_hub(small("mlaan-x2"), "me/old")
+    al.push_to_hub(small("mlaan-x2"), "me/old", private=False)
     assert hub.files["me/old/README.md"] == b"mine"
     assert run("publish", "me/old", "me/new", "--private").code == 0
-    assert hub.private["me/new"]
+    assert run("publish", "me/old", "me/unasked").code == run("publish", "me/old", "me/open", "--public").code == 0
+    assert [hub.private[f"me/{name}"] for name in ("new", "unasked", "open")] == [True, True, False]
+
+
+def test_weights_on_the_hub_are_replaced_only_when_asked(hub):
+    al.push_to_hub(small("mlaan-x2"), "me/net")
+    before = dict(hub.files)
+    result = run("publish", "mlaan-x2", "me/net")
+    assert (result.code, "pass --overwrite" in result.err, hub.files) == (1, True, before)
+    assert run("publish", "mlaan-x2", "me/net", "--overwrite").code == 0
+    assert hub.files["me/net/model.safetensors"] != before["me/net/model.safetensors"]
 
 
 def test_bundled_weights_move_to_the_hub_by_their_catalogue_entry_alone(hub, monkeypatch):

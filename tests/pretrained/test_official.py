@@ -130,7 +130,7 @@ def test_carn_settings_are_inferred(name, settings, tmp_path):
         (lambda: ATD(**ATD_BASE).state_dict() | {"layers.0.new": torch.ones(1)}, "unknown.*journal version"),
         (lambda: HAT(**HAT_BASE).state_dict() | {"norm.bias": torch.ones(5)}, r"'norm.bias' has shape \(5,\)"),
         (lambda: HAT(**HAT_BASE).state_dict() | {"norm.bias": torch.full((24,), torch.nan)}, "NaN"),
-        (lambda: torch.nn.Linear(2, 2).state_dict(), "not a HAT, ATD or CARN checkpoint"),
+        (lambda: torch.nn.Linear(2, 2).state_dict(), "neither attnlayers nor spandrel knows"),
         (lambda: [1, 2], "holds no weights"),
     ],
 )
@@ -168,6 +168,7 @@ def test_pickled_code_is_never_run(tmp_path):
         ("hat-x2", {"shift": False}, "shift=False"),
         ("hat-x2", {"img_range": 255.0}, "img_range=255.0"),
         ("hat-x2", {"subtract_mean": False}, "subtract_mean=False"),
+        ("hat-x2", {"mean": 0.5}, "mean=0.5"),
         ("hat-x2", {"upsampler": "direct"}, "upsampler='direct'"),
         ("hat-x2", {"scale": 6}, "scale=6"),
         ("mlaan-x2", {}, "only HAT and ATD"),

@@ -156,3 +156,14 @@ def test_the_catalogue_states_each_models_size(name):
 def test_imports_are_lazy(code, absent):
     loaded = subprocess.check_output([sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"], text=True)
     assert not set(absent.split()) & set(loaded.split())
+
+
+@pytest.mark.parametrize(
+    "files", [{"config.json": '{"model_type": "bert"}'}, {"config.json": "not JSON"}, {"model.safetensors": "theirs"}]
+)
+def test_another_programs_files_are_never_replaced(tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(FileExistsError, match="not part of an attnlayers model"):
+        al.save_pretrained(small("mlaan-x2"), tmp_path)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == files

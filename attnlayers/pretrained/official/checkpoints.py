@@ -1,8 +1,5 @@
 """Reading and writing official checkpoint files."""
 
-import pickle
-import re
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,29 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...extras import require
 from ...models.network import Network
 from ...storage import atomic
 from ..saved import empty_model, fill, make_config, overridden
-from ..spandrel import load_with_spandrel
-from ..tensors import check_tensors, read_safetensors, write_safetensors
+from ..tensors import check_tensors, write_safetensors
 from .carn import CARN
-from .layout import Layout, Settings
+from .layout import Layout, Settings, State
+from .recorded import recorded_settings
 from .transformers import ATD, HAT
 
-_WRAPPERS = ("params_ema", "params", "state_dict")  # by preference
-_PREFIX = re.compile(r"^(module\.|_orig_mod\.)+")
+LAYOUTS = (HAT, ATD, CARN)
 
 
-def load_official(path: Path, overrides: Settings) -> Network:
-    state = _read_state(path)
-    layout = next((each for each in (HAT, ATD, CARN) if each.marker in state), None)
-    if layout is None:
-        require("spandrel", f"{path}: is no HAT, ATD or CARN checkpoint, and reading other networks")
-        return load_with_spandrel(path, state, overrides)
+def load_official(
+    path: Path, layout: Layout, state: State, recorded: Mapping[str, Any], overrides: Settings
+) -> Network:
     kind = f"{path}: as a checkpoint of {layout.architecture}"
     try:
         settings = layout.infer(state)
+        settings |= recorded_settings(recorded, settings)
     except KeyError as error:
         raise ValueError(f"{kind}, it lacks {error}{layout.hint}") from None
     except (IndexError, TypeError, ZeroDivisionError):
@@ -52,7 +45,7 @@ def load_official(path: Path, overrides: Settings) -> Network:
     return fill(model, path, {k: layout.rearrange(model, k, found[name]).reshape(ours[k].shape) for k, name in names})
 
 
-def export_official(model: Network, path: Path) -> None:
+def export_official(model: Network, path: Path, replace: bool = True) -> None:
     """Write a HAT or an ATD as ``.pth`` or ``.safetensors``, if the layout can carry all its settings."""
     layout = {"HAT": HAT, "ATD": ATD}.get(type(model).__name__)
     if layout is None:
@@ -63,7 +56,7 @@ def export_official(model: Network, path: Path) -> None:
     if lost := _uncarried(layout, model.settings, state):
         values = ", ".join(f"{key}={model.settings[key]!r}" for key in dict.fromkeys(lost))
         raise ValueError(f"the official layout cannot carry {values}: other programs would compute something else")
-    with atomic(path) as partial:
+    with atomic(path, replace) as partial:
         if path.suffix == ".pth":
             with partial.open("wb") as file:
                 torch.save({"params_ema": state}, file)
@@ -85,24 +78,3 @@ def _uncarried(layout: Layout, settings: Settings, state: Mapping[str, Tensor]) 
     if settings["window_size"] >= 64:  # readers assume training on 64 pixels, and then switch shifting off
         lost.append("window_size")
     return lost
-
-
-def _read_state(path: Path) -> dict[str, Tensor]:
-    content = read_safetensors(path)[0] if path.suffix.lower() == ".safetensors" else _unpickle(path)
-    if isinstance(content, Mapping):
-        content = next((content[key] for key in _WRAPPERS if isinstance(content.get(key), Mapping)), content)
-    if not isinstance(content, Mapping) or not content or not all(isinstance(x, Tensor) for x in content.values()):
-        raise ValueError(f"{path}: holds no weights, either bare or under {', '.join(_WRAPPERS)}")
-    return {_PREFIX.sub("", str(key)): value for key, value in content.items()}
-
-
-def _unpickle(path: Path) -> Any:
-    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-        try:
-            return torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:  # a damaged pickle can raise nearly anything
-            code = isinstance(error, pickle.UnpicklingError) and re.search(r"GLOBAL ([\w.]+)", str(error))
-            cause = (
-                f"holds pickled code ({code[1]}), which is never run" if code else "truncated, or not a PyTorch file"
-            )
-            raise ValueError(f"{path}: {cause}") from None

@@ -46,6 +46,7 @@ def _infer_frame(state: State, block: str, table: str) -> Settings:
         "shift": True,
         "upsampler": upsampler,
         "subtract_mean": True,
+        "mean": None,
         "img_range": 1.0,
     }
 
@@ -169,7 +170,7 @@ HAT = Layout(
     marker="layers.0.residual_group.blocks.0.conv_block.cab.0.weight",
     infer=_infer_hat,
     rules=_hat_rules,
-    hidden=("cab_weight", "img_range", "shift", "subtract_mean"),
+    hidden=("cab_weight", "img_range", "shift", "subtract_mean", "mean"),
     extras=_hat_extras,
     rearrange=_rearrange_hat,
 )
@@ -178,7 +179,7 @@ ATD = Layout(
     marker="layers.0.residual_group.td",
     infer=_infer_atd,
     rules=_atd_rules,
-    hidden=("category_size", "img_range", "shift", "subtract_mean"),
+    hidden=("category_size", "img_range", "shift", "subtract_mean", "mean"),
     extras=_atd_extras,
     hint="; only the CVPR 2024 ATD is supported, and the authors' later journal version is another network",
 )

@@ -15,7 +15,7 @@ TOLERANCE = 1e-3  # a quarter of an 8-bit level
 _ATTEMPTS = 4  # rounding can flip a pixel's category in ATD; a wrong graph fails on every image
 
 
-def export_onnx(model: Network, path: str | os.PathLike[str]) -> float:
+def export_onnx(model: Network, path: str | os.PathLike[str], *, overwrite: bool = True) -> float:
     """Write a network as one ONNX file, whose input ``image`` may have any batch, height and width.
 
     The graph is first run in onnxruntime at two other sizes than it was traced at, neither a multiple of the
@@ -23,7 +23,8 @@ def export_onnx(model: Network, path: str | os.PathLike[str]) -> float:
 
     Args:
         model: An MLAAN, HAT, ATD or CARN. It is exported in float32 and in eval mode, and is left as it is.
-        path: Replaced if it exists.
+        path: The file to write.
+        overwrite: Whether a file of that name is replaced. Otherwise it stays, and this raises a FileExistsError.
 
     Returns:
         The largest difference from PyTorch that the check found.
@@ -42,7 +43,7 @@ def export_onnx(model: Network, path: str | os.PathLike[str]) -> float:
     traced.metadata_props["attnlayers"] = to_json(config_of(model))
     graph = onnx_ir.to_proto(traced).SerializeToString()
     error = _check(model, graph, [(1, model.in_chans, side + 1, 3 * side - 1), (3, model.in_chans, 3, 1)])
-    with atomic(Path(path).expanduser()) as partial:
+    with atomic(Path(path).expanduser(), overwrite) as partial:
         partial.write_bytes(graph)
     return error
 

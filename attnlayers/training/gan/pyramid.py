@@ -3,13 +3,15 @@
 import math
 from pathlib import Path
 
+import numpy as np
 import pyvips
 import torch
 from torch import Tensor
 
 from ...imaging.bicubic import resize
-from ...imaging.channels import fill_invisible
-from ...imaging.files import explained, open_header, open_image, pixels, to_float
+from ...imaging.pixels import to_float
+from ...imaging.reading import Header, explained, field, pixels, read_header, read_pixels
+from ...imaging.tiles import fill_invisible
 from ..schemas import Pyramid
 
 MAX_ASPECT = 50
@@ -20,24 +22,26 @@ def read_pyramid(path: Path, settings: Pyramid) -> list[Tensor]:
     """(1, C, H, W) images in [0, 1], smallest first. Grey stays grey, and alpha is one more channel to learn."""
     if path.is_dir():
         raise ValueError(f"{path}: is a folder; the single-image GAN learns from one image file")
-    header = open_header(path)
+    header = read_header(path)
     shorter, longer = sorted((header.width, header.height))
     shape = f"{path}: {header.width}x{header.height}"
     if shorter < settings.min_side:
         raise ValueError(f"{shape} is too small; each side needs at least {settings.min_side} pixels")
     if longer > MAX_ASPECT * shorter or shorter * longer > MAX_PIXELS:
         raise ValueError(f"{shape} is over the limit of {MAX_PIXELS:,} pixels, or of {MAX_ASPECT} to 1")
-    image = _without_idle_alpha(to_float(pixels(_in_srgb(path)))[None])
+    image = _without_idle_alpha(to_float(_in_srgb(path, header))[None])
     return [resize(image, size).clamp(0, 1) for size in stage_sizes(image.shape[2], image.shape[3], settings)]
 
 
-def _in_srgb(path: Path) -> pyvips.Image:
+def _in_srgb(path: Path, header: Header) -> np.ndarray:
     """Samples carry no profile, so their colours must be right without one."""
-    image = open_image(path)
-    if image.bands < 3 or not image.get_typeof("icc-profile-data"):
-        return image
+    array, profile = read_pixels(path), field(header.fields, "icc-profile-data")
+    if header.channels < 3 or not profile:
+        return array
+    image = pyvips.Image.new_from_array(np.ascontiguousarray(array), interpretation="auto").copy()
+    image.set_type(pyvips.GValue.blob_type, "icc-profile-data", profile)
     with explained(path, "convert the colours of"):
-        return image.icc_transform("srgb", embedded=True, depth=16 if image.format == "ushort" else 8).copy_memory()
+        return pixels(image.icc_transform("srgb", embedded=True, depth=8 * array.itemsize))
 
 
 def _without_idle_alpha(image: Tensor) -> Tensor:

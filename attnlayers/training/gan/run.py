@@ -33,9 +33,7 @@ class GanRun(Run[GanRecipe]):
         if self.accelerator.num_processes > 1:
             raise ValueError("the single-image GAN trains in one process; start it without a launcher")
         self.pyramid = [each.to(self.accelerator.device) for each in read_pyramid(image, self.recipe.pyramid)]
-        if not (self.out / CHECKPOINT).exists():
-            for path in (*self.out.glob(REAL), *self.out.glob("stage-*")):
-                raise ValueError(f"{path}: would be replaced by the run's own results; choose another --out")
+        self.protect(REAL, "stage-*")
         self._open(sha256(image))
         with self.owning(*self.out.glob("stage-*")):
             sizes = ", ".join(f"{each.shape[3]}x{each.shape[2]}" for each in self.pyramid)
@@ -88,7 +86,7 @@ class GanRun(Run[GanRecipe]):
         learner, folder = self.learner, self.out / f"stage-{stage}"
         if len(self.record.scores) < stage:
             made, real = (x[0, : 3 if x.shape[1] > 2 else 1] for x in (learner.reconstruction(), learner.real))
-            self.record.scores.append(Score.of(self.record.step, psnr(made, real)))
+            self.record.scores.append(Score.of(self.record.step, psnr(made.clamp(0, 1), real)))
             self.checkpoint()
         for each in (folder, self.out / "model"):
             save_pretrained(learner.average, each)

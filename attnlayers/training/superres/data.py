@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...imaging.files import to_float, with_channels
+from ...imaging.pixels import to_float, with_channels
 from ..schemas import Data, RealMix
 from .degradation import degrade, trim
 from .images import Images

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...imaging.bicubic import crop_to_multiple, quantise, reduce
-from ...imaging.files import from_float, pixels, to_float
+from ...imaging.pixels import from_float, to_float
+from ...imaging.reading import pixels
 from ..schemas import RealMix, Resampling
 
 JPEG_BLOCK = 16  # with chroma subsampling

@@ -2,8 +2,9 @@
 
 import hashlib
 from pathlib import Path
+from typing import NamedTuple
 
-from ...imaging.datasets import find_pairs
+from ...imaging.datasets import ImageSet, find_set
 from ...imaging.files import find_images
 from .store import Store
 
@@ -13,32 +14,44 @@ Supplied = dict[Path, dict[int, Path]]
 """For each original, the inputs that its set supplies, by scale."""
 
 
+class Folders(NamedTuple):
+    """Where a run's images are."""
+
+    data: Path
+    inputs: Path | None = None  # of those originals, where they are not found by themselves
+    validation: Path | None = None
+    validation_inputs: Path | None = None
+    unpaired: Path | None = None  # inputs that have no original, for a teacher to label
+
+
 class Images:
     """Without a validation folder, a tenth of the images are held out, at most eight. A set too small to spare
     one is validated on itself. ``problems`` names every file that is unpaired, unreadable, too small or wrongly
-    scaled. The ``unpaired`` folder holds inputs that have no original, for a teacher to label.
+    scaled.
     """
 
-    def __init__(
-        self, data: Path, validation: Path | None, scales: list[int], store: Store, unpaired: Path | None = None
-    ) -> None:
+    def __init__(self, folders: Folders, scales: list[int], store: Store) -> None:
         self.store, self.scales = store, scales
         self.problems: list[str] = []
-        found = self._find(data)
-        if validation is None:
+        self.sets: list[ImageSet] = []
+        found = self._find(folders.data, folders.inputs)
+        if folders.validation is None:
             originals, count = list(found), min(len(found) // 10, MAX_HELD_OUT)
             self.held_out = {path: found[path] for path in (originals[n * len(found) // count] for n in range(count))}
         else:
-            self.held_out = self._find(validation)
+            self.held_out = self._find(folders.validation, folders.validation_inputs)
         excluded = {path.resolve() for path in self.held_out}
         self.training = {path: inputs for path, inputs in found.items() if path.resolve() not in excluded}
         self.held_out = self.held_out or self.training
-        self.unpaired = [path for path in find_images(unpaired) if path.resolve() not in excluded] if unpaired else []
+        unpaired = find_images(folders.unpaired) if folders.unpaired else []
+        self.unpaired = [path for path in unpaired if path.resolve() not in excluded]
 
-    def _find(self, folder: Path) -> Supplied:
+    def _find(self, folder: Path, inputs: Path | None) -> Supplied:
         found: Supplied = {}
         for scale in self.scales:
-            for original, supplied in find_pairs(folder, scale, self.problems.append).values():
+            self.sets.append(each := find_set(folder, scale, inputs))
+            self.problems += each.problems
+            for original, supplied in each.supplied.items():
                 found.setdefault(original, {}).update({scale: supplied} if supplied else {})
         return found
 

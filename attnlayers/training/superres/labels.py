@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ...imaging.files import from_float, to_float, with_channels
-from ...imaging.upscaling import upscale
+from ...imaging.pixels import from_float, to_float, with_channels
+from ...imaging.upscale import upscale
 from ...models.base import fingerprint
 from ...models.network import Network
 from ...storage import atomic
@@ -36,7 +36,13 @@ class Labels:
     """
 
     def __init__(self, teacher: Network, channels: int, recipe: SuperresRecipe, images: Images, cache: Path) -> None:
-        self.teacher, self.channels, self.recipe, self.store, self.cache = teacher, channels, recipe, images.store, cache
+        self.teacher, self.channels, self.recipe, self.store, self.cache = (
+            teacher,
+            channels,
+            recipe,
+            images.store,
+            cache,
+        )
         self.fingerprint = fingerprint(teacher, channels, recipe.mix, recipe.distillation.crop)
         sources = [Source(path, None) for path in images.unpaired]
         for original, supplied in images.training.items():

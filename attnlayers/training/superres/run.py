@@ -1,17 +1,18 @@
 """The super-resolution training run."""
 
+import math
 import shutil
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from statistics import mean, median
 
+import msgspec
 import torch
 from accelerate.utils import broadcast_object_list
 from torch import Tensor
 
-from ...analysis.figures import draw_comparison, draw_curve
+from ...analysis.figures import draw_comparison, draw_curve, save
 from ...analysis.metrics import psnr
 from ...fused.twin import fuse
 from ...imaging.bicubic import enlarge
@@ -20,11 +21,11 @@ from ...pretrained.loading import from_pretrained
 from ...pretrained.saved import config_of, empty_model, fill, save_pretrained
 from ..checkpoint import CHECKPOINT, PERFECT_PSNR, Record, Score
 from ..run import Run
-from ..schemas import SuperresRecipe
+from ..schemas import RealMix, SuperresRecipe
 from ..state import under
 from .batches import Batches
 from .data import Patches
-from .images import Images
+from .images import Folders, Images
 from .labels import Labels
 from .learner import SuperresLearner
 from .start import starting_model
@@ -32,45 +33,78 @@ from .store import Store
 
 CACHE = ".decoded-images"
 LABELS = ".teacher-labels"
+CURVE = "curve.png"
+COMPARISON = "before-after.png"
 
 
 class SuperresRun(Run[SuperresRecipe]):
-    def train(self, data: Path, validation: Path | None, unpaired: Path | None = None) -> None:
+    def train(self, folders: Folders) -> None:
         """``out/model`` holds the best weights so far."""
-        processes = self.accelerator.num_processes
-        for _, phase in self.recipe.phases():
-            if phase.data.batch % processes:
-                raise ValueError(f"a batch of {phase.data.batch} cannot be shared by {processes} processes")
-        if unpaired is not None and self.recipe.teacher is None:
-            raise ValueError("--unpaired needs a teacher to label those images; add --set teacher=MODEL")
-        if any(self.out.resolve().is_relative_to(folder.resolve()) for folder in (data, validation, unpaired) if folder):
-            raise ValueError(
-                f"{self.out}: the run's folder must be outside the images' folder, or its pictures would be read"
-            )
-        self._open()
-        model = self.learner.model
+        self._check(folders)
+        model, state = self._open()
         scales = list(self.recipe.data.scales or [model.scale])
         if not set(scales) <= set(model.settings.get("scales", [model.scale])):
             raise ValueError(f"data.scales={scales} has a scale that the model lacks")
         teacher = self._teacher(scales)
-        images = Images(data, validation, scales, Store(self.out / CACHE), unpaired)
+        images = Images(folders, scales, Store(self.out / CACHE))
+        self._settle_degradation(model, images)
+        self.learner = SuperresLearner(model, self.recipe, self.accelerator)
+        if state:
+            self.learner.load(state)
         with self.owning(self.out / CACHE, self.out / LABELS):
             self._use(images, teacher)
             self._complete()
 
+    def continuing(self, stored: SuperresRecipe) -> SuperresRecipe:
+        return self.recipe.settled(stored.mix)
+
     def state(self) -> Mapping[str, Tensor]:
         return self.learner.state()
 
-    def _open(self) -> None:
+    def _check(self, folders: Folders) -> None:
+        processes = self.accelerator.num_processes
+        for _, phase in self.recipe.phases():
+            if phase.data.batch % processes:
+                raise ValueError(f"a batch of {phase.data.batch} cannot be shared by {processes} processes")
+        if folders.unpaired and self.recipe.teacher is None:
+            raise ValueError("--unpaired needs a teacher to label those images; add --set teacher=MODEL")
+        if folders.validation_inputs and not folders.validation:
+            raise ValueError("--val-inputs needs the folder of their originals as --val")
+        if (folders.inputs or folders.validation_inputs) and self.recipe.data.degradation == "real":
+            raise ValueError('data.degradation = "real" makes the inputs itself; leave out either it or --inputs')
+        if any(self.out.resolve().is_relative_to(folder.resolve()) for folder in folders if folder):
+            raise ValueError(
+                f"{self.out}: the run's folder must be outside the images' folder, or its pictures would be read"
+            )
+        self.protect(CURVE, COMPARISON)
+
+    def _open(self) -> tuple[Network, dict[str, Tensor]]:
+        """The model, and the state of the run that is resumed, if any."""
         if stored := self.stored():
             (self.record, state), path = stored, self.out / CHECKPOINT
-            model = fill(empty_model(path, self.record.config), path, under(state, "model"))
-            self.learner = SuperresLearner(model, self.recipe, self.accelerator)
-            self.learner.load(state)
-        else:
-            model = starting_model(self.recipe, self.reporter.say)
-            self.record = Record(self.recipe, config_of(model), images="", steps=self.recipe.steps or 0)
-            self.learner = SuperresLearner(model, self.recipe, self.accelerator)
+            return fill(empty_model(path, self.record.config), path, under(state, "model")), state
+        model = starting_model(self.recipe, self.reporter.say)
+        self.record = Record(self.recipe, config_of(model), images="", steps=self.recipe.steps or 0)
+        return model, {}
+
+    def _settle_degradation(self, model: Network, images: Images) -> None:
+        """A recipe that names no degradation takes the set's own inputs, or else that of the starting model."""
+        has_inputs = any(images.training.values())
+        earlier = msgspec.convert(model.degradation["settings"], RealMix) if model.degradation else None
+        self.recipe = self.record.recipe = self.recipe.settled(earlier, inherit=not has_inputs)
+        mix = self.recipe.mix
+        model.degradation = {"name": "real", "settings": msgspec.to_builtins(mix)} if mix else None
+        lacks_inputs = not all(1 in each for each in (images.training | images.held_out).values())
+        if 1 in images.scales and mix is None and lacks_inputs and not images.problems:
+            raise ValueError(
+                "at scale 1 the bicubic degradation leaves an image as it is, so there is nothing to learn; "
+                "add --set data.degradation=real, or name the degraded images with --inputs"
+            )
+        made_by = "the real degradation" if mix else "MATLAB's bicubic"
+        for line in dict.fromkeys(line for each in images.sets for line in each.describe(made_by)):
+            self.reporter.say(line)
+        if mix and has_inputs:
+            self.reporter.say("The recipe's real degradation makes every input, so those of the set are not used")
 
     def _teacher(self, scales: list[int]) -> Network | None:
         if (name := self.recipe.teacher) is None:
@@ -155,8 +189,12 @@ class SuperresRun(Run[SuperresRecipe]):
     @torch.no_grad()
     def _score(self, upscaler: Callable[[Tensor], Tensor]) -> float:
         device, scale = self.accelerator.device, self.learner.model.scale
-        scores = (psnr(upscaler(image[None].to(device))[0], truth, scale) for image, truth in self.pairs)
-        return mean(min(score, PERFECT_PSNR) for score in scores)
+
+        def score(image: Tensor, truth: Tensor) -> float:
+            output = upscaler(image[None].to(device))[0].clamp(0, 1)
+            return math.nan if output.isnan().any() else min(psnr(output, truth, scale), PERFECT_PSNR)
+
+        return mean(score(*pair) for pair in self.pairs)
 
     def _validate(self) -> None:
         if self.main:
@@ -175,9 +213,9 @@ class SuperresRun(Run[SuperresRecipe]):
         bicubic = partial(enlarge, scale=best.scale)
         baseline = self._score(bicubic)
         scores = self.record.scores
-        draw_curve([each.step for each in scores], [each.psnr for each in scores], baseline, self.out / "curve.png")
+        save(draw_curve([each.step for each in scores], [each.psnr for each in scores], baseline), self.out / CURVE)
         panels = {"bicubic": bicubic(image), "trained": best(image[None])[0], "original": truth}
-        draw_comparison(panels, self.out / "before-after.png")
+        save(draw_comparison(panels), self.out / COMPARISON)
         for cache in (CACHE, LABELS):
             shutil.rmtree(self.out / cache, ignore_errors=True)
         self._give_verdict(baseline)
@@ -188,7 +226,10 @@ class SuperresRun(Run[SuperresRecipe]):
         if best.step == 0:
             say(f"Nothing improved on the start, so {model} holds the starting weights")
         else:
-            say(f"{model} holds the weights of step {best.step}" + ", still worse than bicubic" * (best.psnr < bicubic))
+            say(
+                f"{model} holds the weights of step {best.step}"
+                + (", still worse than bicubic" if best.psnr < bicubic else "")
+            )
 
 
 def _seconds(function: Callable[..., object], *arguments: object) -> float:

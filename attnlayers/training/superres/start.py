@@ -10,12 +10,16 @@ from ...checks import check_choice
 from ...models.network import Network, as_network
 from ...models.variants import create_model
 from ...pretrained.loading import from_pretrained
+from ...pretrained.spandrel import SpandrelNetwork
 from ..schemas import SuperresRecipe
 
 
 def starting_model(recipe: SuperresRecipe, say: Callable[[str], object]) -> Network:
     """The recipe's ``model``, or else one like ``init``, with each tensor of ``init`` that fits it."""
     source = as_network(from_pretrained(recipe.init), recipe.init) if recipe.init else None
+    if isinstance(source, SpandrelNetwork):
+        name = source.settings["name"]
+        raise ValueError(f"init={recipe.init!r} is spandrel's {name}, which can be a teacher but cannot be trained")
     torch.manual_seed(recipe.seed)
     if source is None:
         return create_model(str(recipe.model), **recipe.settings)
@@ -33,6 +37,7 @@ def starting_model(recipe: SuperresRecipe, say: Callable[[str], object]) -> Netw
         say(f"Resampling the last convolution from x{source.scale} to x{model.scale}")
     fitting |= resampled
     model.load_state_dict(fitting, strict=False)
+    model.degradation = source.degradation
     say(f"Starting from {recipe.init}; new tensors: {', '.join(key for key in own if key not in fitting) or 'none'}")
     return model
 

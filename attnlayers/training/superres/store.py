@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from ...imaging.files import read_colours
+from ...imaging.reading import read_colours
 from ...storage import atomic, sha256
 
 _SMALL_PIXELS = 1_000_000

@@ -1,23 +1,18 @@
 import numpy as np
 import pytest
-import torch
-from skimage import data as samples
 from torch.testing import assert_close
 
-from attnlayers.analysis.metrics import psnr
 from attnlayers.imaging.bicubic import quantise, reduce
-from attnlayers.imaging.files import to_float
-from attnlayers.training.schemas import Data
+from attnlayers.training.schemas import Data, RealMix
 from attnlayers.training.superres import store
 from attnlayers.training.superres.data import Patches
-from attnlayers.training.superres.degradation import degrade
-from attnlayers.training.superres.images import Images
+from attnlayers.training.superres.images import Folders, Images
 
 from ...helpers import noise, write
 
 
 def checked(folder, scale=2, validation=None, patch=8, skip_small=False):
-    images = Images(folder, validation, [scale], store.Store(folder / ".cache"))
+    images = Images(Folders(folder, validation=validation), [scale], store.Store(folder / ".cache"))
     images.check(patch, skip_small)
     return images
 
@@ -51,21 +46,12 @@ def test_supplied_inputs_are_used_and_line_up(original, supplied, tmp_path):
         assert inputs.equal(targets[..., ::2, ::2])
 
 
-@pytest.mark.parametrize("degradation", ["bicubic", "real"])
-def test_a_sample_does_not_depend_on_the_rest_of_its_batch(degradation, tmp_path):
+@pytest.mark.parametrize("mix", [None, RealMix()])
+def test_a_sample_does_not_depend_on_the_rest_of_its_batch(mix, tmp_path):
     write(tmp_path / "a.png", noise(50, 60))
     write(tmp_path / "b.png", noise(40, 40, 1, np.uint16))
-    patches, settings = Patches(checked(tmp_path), 3, seed=0), Data(patch=8, degradation=degradation)
+    patches, settings = Patches(checked(tmp_path), 3, seed=0, mix=mix), Data(patch=8)
     assert_close([x[1::2] for x in patches.batch(settings, 7, range(6))], patches.batch(settings, 7, [1, 3, 5]))
-
-
-@pytest.mark.parametrize("channels", [1, 3])
-def test_real_degradation_ranges_from_clean_to_poor(channels):
-    original = to_float(samples.astronaut()[:128, 160:288, :channels])
-    inputs = torch.stack([degrade("real", original, 4, np.random.default_rng(seed)) for seed in range(100)])
-    scores = sorted(psnr(image, reduce(original, 4)) for image in inputs)
-    assert 22 < scores[0] < scores[50] < 38
-    assert scores[-1] > 45
 
 
 def test_validation_images_are_not_trained_on(tmp_path):

@@ -12,7 +12,6 @@ import pytest
 import torch
 from filelock import FileLock
 from safetensors.torch import load_file
-from skimage import data as samples
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 
@@ -22,41 +21,8 @@ from attnlayers.training.recipe import load_recipe, shipped_recipes
 from attnlayers.training.superres.learner import SuperresLearner
 from attnlayers.training.superres.run import SuperresRun
 
-from ...helpers import FIXTURES, SMALL, noise, read, run, small, write
-
-TINY = FIXTURES / "checkpoint-v1" / "recipe.toml"
-
-
-@pytest.fixture
-def images(tmp_path):
-    for index, top in enumerate((40, 120, 200)):
-        write(tmp_path / f"images/{index}.png", samples.astronaut()[top : top + 64, 170:250])
-    return tmp_path / "images"
-
-
-def command(images, out, *overrides, recipe=TINY):
-    return ["train", recipe, "--data", images, "--out", out, *(f"--set={each}" for each in overrides)]
-
-
-def train(*arguments, **options):
-    return run(*command(*arguments, **options))
-
-
-def interrupt_at(monkeypatch, stop):
-    step = SuperresLearner.step
-
-    def interrupted(self, inputs, targets, loss, index, rate):
-        if index == stop:
-            monkeypatch.setattr(SuperresLearner, "step", step)
-            raise KeyboardInterrupt
-        return step(self, inputs, targets, loss, index, rate)
-
-    monkeypatch.setattr(SuperresLearner, "step", interrupted)
-
-
-def assert_same_run(first, second, tolerance=0):
-    for name in (CHECKPOINT, "model/model.safetensors"):
-        assert_close(load_file(first / name), load_file(second / name), rtol=0, atol=tolerance)
+from ...helpers import SMALL, noise, read, run, small, write
+from .runs import TINY, assert_same_run, command, interrupt_at, train
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "muon"])
@@ -80,10 +46,12 @@ def test_every_shipped_recipe_runs_at_a_reduced_size(name, images, tmp_path):
     if recipe.init:
         al.save_pretrained(small(model), tmp_path / "init")
         sizes.append(f"init={tmp_path / 'init'}")
+    if recipe.teacher:
+        sizes.append(f"teacher={tmp_path / 'init'}")
     sizes += ["steps=3", "data.patch=8", "data.batch=2", "finish.patch=12", "compile=false"]
     result = train(images, tmp_path / "run", *sizes, recipe=name)
     assert result.code == 0, result.err
-    assert al.from_pretrained(tmp_path / "run/model").scale == int(model[-1])
+    assert al.from_pretrained(tmp_path / "run/model").scale == int(model.removesuffix("-real")[-1])
 
 
 @pytest.mark.parametrize("model", ["hat-x2", "atd-x3", "carn-m-x4"])
@@ -183,10 +151,8 @@ def test_a_version_1_checkpoint_opens_whole_and_resumes(tmp_path, monkeypatch):
 def test_grey_deep_and_transparent_images_train(tmp_path, in_chans, scale):
     for channels in (1, 2, 3, 4):
         write(tmp_path / f"images/{channels}.png", noise(31, 33, channels, np.uint16 if channels % 2 else np.uint8))
-    assert (
-        train(tmp_path / "images", tmp_path / "run", f"settings.in_chans={in_chans}", f"settings.scale={scale}").code
-        == 0
-    )
+    settings = [f"settings.in_chans={in_chans}", f"settings.scale={scale}", "data.degradation=real"]
+    assert train(tmp_path / "images", tmp_path / "run", *settings).code == 0
     assert al.from_pretrained(tmp_path / "run/model").in_chans == in_chans
 
 
@@ -238,3 +204,24 @@ def test_a_used_folder_is_protected(images, tmp_path):
     (out / CHECKPOINT).unlink()
     assert "no checkpoint to resume from" in train(images, out).err
     assert (out / "model/model.safetensors").read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["curve.png", "before-after.png", "model/config.json"])
+def test_files_that_are_not_a_runs_are_never_replaced(images, tmp_path, name):
+    (tmp_path / "out/model" if "/" in name else tmp_path / "out").mkdir(parents=True)
+    (tmp_path / "out" / name).write_text("mine")
+    result = train(images, tmp_path / "out")
+    assert (result.code, "choose another --out" in result.err, (tmp_path / "out" / name).read_text()) == (
+        1,
+        True,
+        "mine",
+    )
+
+
+def test_scale_1_needs_something_to_restore(images, tmp_path):
+    result = train(images, tmp_path / "run", "settings.scale=1")
+    assert (result.code, "data.degradation=real" in result.err, "--inputs" in result.err) == (1, True, True)
+    for path in images.iterdir():
+        write(tmp_path / "dark" / path.name, read(path) // 2)
+    result = run(*command(images, tmp_path / "run", "settings.scale=1"), "--inputs", tmp_path / "dark")
+    assert (result.code, "3 inputs from" in result.err) == (0, True)

@@ -1,0 +1,205 @@
+"""Discovering which images of a folder are smaller copies of others, and how their names correspond.
+
+A few images are compared with larger ones by their content. Each twin that is found shows how the set names its
+files, and that naming then pairs the rest, without decoding them.
+"""
+
+import math
+import random
+import re
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from difflib import SequenceMatcher
+from functools import cache
+from heapq import nlargest
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from .pixels import to_float, with_channels
+from .reading import read_colours, read_header
+
+ORIGINAL_WORDS = ("hr", "gt", "hq")
+INPUT_WORDS = ("lr", "lq")
+
+_SMALLEST_RATIO = 1.4  # anything nearer in size is a crop or a second shot
+_PROBES = 100  # a folder of up to this many images is searched in full
+_CANDIDATES = 8  # otherwise each probe meets this many images: those whose names are most like its own
+_CHECKED_PAIRS = 5
+_THUMBNAIL_SIDE = 8
+_ALIKE = 0.4  # the thumbnails of twins differ by less than this share of their contrast
+_WORD = re.compile(r"x\d+|\d+|(?:(?!x\d)[^\W\d_])+|.", re.DOTALL)
+
+
+class Series(NamedTuple):
+    """The files under a folder whose names start and end alike."""
+
+    folder: Path
+    prefix: str = ""
+    suffix: str = ""
+
+    def members(self, files: Collection[Path]) -> dict[tuple[str, ...], Path]:
+        """By what tells them apart: their subfolders, and the rest of their names."""
+        found, depth = {}, len(self.folder.parts)
+        for path in files:
+            stem = path.stem.casefold()
+            if path.parts[:depth] == self.folder.parts and stem.startswith(self.prefix) and stem.endswith(self.suffix):
+                found[(*path.parts[depth:-1], stem.removeprefix(self.prefix).removesuffix(self.suffix))] = path
+        return found
+
+
+class Twins(NamedTuple):
+    """Smaller images that are named by one rule, and the original of each."""
+
+    ratio: float
+    originals: dict[Path, Path]  # by the smaller image
+
+
+class TwinSearch:
+    """Looks for the ``larger`` image that each of the ``smaller`` ones shows. The two lists may be the same.
+
+    Where the user has ``declared`` the smaller ones to be inputs, names are enough, and they may be as large.
+    """
+
+    def __init__(self, smaller: Sequence[Path], larger: Sequence[Path], root: Path, declared: bool = False) -> None:
+        self.root, self.declared = root, declared
+        everything = list(dict.fromkeys([*smaller, *larger]))
+        with ThreadPoolExecutor() as pool:
+            self.sizes = {
+                path: size for path, size in zip(everything, pool.map(_size, everything), strict=True) if size
+            }
+        self.smaller, self.larger = ([path for path in paths if path in self.sizes] for paths in (smaller, larger))
+        self.larger_sizes = np.array([self.sizes[path] for path in self.larger]).reshape(-1, 2)
+        self.thumbnail = cache(_thumbnail)
+
+    def find(self) -> list[Twins]:
+        found: list[Twins] = []
+        explained: set[Path] = set()
+        for small in self._probes():
+            if small not in explained and (twins := self._twins_like(small)):
+                found.append(Twins(twins.ratio, {k: v for k, v in twins.originals.items() if k not in explained}))
+                explained |= twins.originals.keys()
+        return found
+
+    def _probes(self) -> list[Path]:
+        """The smallest image of each folder, and a random sample of all."""
+        smallest: dict[Path, Path] = {}
+        for path in sorted(self.smaller, key=lambda path: math.prod(self.sizes[path])):
+            smallest.setdefault(path.parent, path)
+        chance = random.Random(0)
+        return [
+            path
+            for paths in ([*smallest.values()], self.smaller)
+            for path in sorted(chance.sample(paths, min(len(paths), _PROBES)))
+        ]
+
+    def _twins_like(self, small: Path) -> Twins | None:
+        for large in self._candidates(small):
+            is_named = self._is_named_as_input(small, large)
+            if is_named or self._looks_alike(small, large):
+                ratio = self._ratio(small, large)
+                pairs = max((self._pairs(*rule) for rule in _naming_rules(small, large)), key=len, default={})
+                fitting = {each: original for each, original in pairs.items() if self._fits(each, original, ratio)}
+                others = [pair for pair in fitting.items() if pair[0] != small]
+                if not is_named and not self._mostly_alike(others):  # the shared part of the two names was chance
+                    fitting = {}
+                return Twins(ratio, fitting | {small: large})
+        return None
+
+    def _candidates(self, small: Path) -> list[Path]:
+        """The larger images of the same proportions, the likeliest original first."""
+        (height, width), (heights, widths) = self.sizes[small], self.larger_sizes.T
+        is_larger = heights >= height * (1 if self.declared else _SMALLEST_RATIO)
+        same_shape = np.abs(heights * width - widths * height) < heights + widths  # up to a pixel of the small one
+        name, place = _words(small.stem), self._path_words(small)
+        larger = [self.larger[index] for index in np.flatnonzero(is_larger & same_shape)]
+
+        def likeness(path: Path) -> tuple[int, int]:
+            return len(name & _words(path.stem) - _labels(name)), len(place & self._path_words(path))
+
+        def likelihood(path: Path) -> tuple:
+            is_labelled = not self._path_words(path).isdisjoint(ORIGINAL_WORDS)
+            return round(self._ratio(small, path), 1), is_labelled, likeness(path)
+
+        if len(larger) > _CANDIDATES and len(self.larger) > _PROBES:
+            larger = nlargest(_CANDIDATES, larger, key=likeness)
+        return sorted(larger, key=lambda path: (likeness(path)[0], likelihood(path)), reverse=True)
+
+    def _mostly_alike(self, pairs: list[tuple[Path, Path]]) -> bool:
+        sample = random.Random(0).sample(pairs, min(len(pairs), _CHECKED_PAIRS))
+        return 2 * sum(self._looks_alike(*pair) for pair in sample) >= len(sample)
+
+    def _looks_alike(self, small: Path, large: Path) -> bool:
+        first, second = self.thumbnail(small), self.thumbnail(large)
+        if first is None or second is None:
+            return False
+        contrast = (second - second.mean((1, 2), keepdim=True)).square().mean().sqrt()
+        return bool((first - second).square().mean().sqrt() < _ALIKE * contrast)
+
+    def _is_named_as_input(self, small: Path, large: Path) -> bool:
+        """Whether the two have one name, apart from labels that say which is which."""
+        small_words, large_words = self._path_words(small), self._path_words(large)
+        is_labelled = (small_words - large_words).intersection(INPUT_WORDS) and large_words.intersection(ORIGINAL_WORDS)
+        name = _words(large.stem) - _labels(_words(large.stem))
+        return bool((self.declared or is_labelled) and name and name <= _words(small.stem))
+
+    def _pairs(self, smaller: Series, larger: Series) -> dict[Path, Path]:
+        originals = larger.members(self.larger)
+        return {path: originals[key] for key, path in smaller.members(self.smaller).items() if key in originals}
+
+    def _ratio(self, small: Path, large: Path) -> float:
+        """A whole number if the sizes allow it, given that the small image's sides were rounded."""
+        ratio = max(self.sizes[large]) / max(self.sizes[small])
+        return round(ratio) if self._fits(small, large, round(ratio)) else ratio
+
+    def _fits(self, small: Path, large: Path, ratio: float) -> bool:
+        sides = zip(self.sizes[small], self.sizes[large], strict=True)
+        return small != large and all(abs(long / ratio - short) < 1 for short, long in sides)
+
+    def _path_words(self, path: Path) -> set[str]:
+        return _words(
+            (path.relative_to(self.root) if path.is_relative_to(self.root) else path).with_suffix("").as_posix()
+        )
+
+
+def _naming_rules(small: Path, large: Path) -> Iterator[tuple[Series, Series]]:
+    """The series that the two may belong to: one rule for each run of words that their names share."""
+    small_folder, large_folder = small.parent, large.parent
+    while small_folder != large_folder and small_folder.name == large_folder.name and small_folder.name:
+        small_folder, large_folder = small_folder.parent, large_folder.parent
+    first, second = (_WORD.findall(path.stem.casefold()) for path in (small, large))
+    for i, j, length in SequenceMatcher(None, first, second, autojunk=False).get_matching_blocks()[:-1]:
+        yield (
+            Series(small_folder, "".join(first[:i]), "".join(first[i + length :])),
+            Series(large_folder, "".join(second[:j]), "".join(second[j + length :])),
+        )
+
+
+def _words(text: str) -> set[str]:
+    return {word for word in _WORD.findall(text.casefold()) if word.isalnum()}
+
+
+def _labels(words: set[str]) -> set[str]:
+    """The words that tell a file's role or scale, and not which picture it shows."""
+    return {word for word in words if word in ORIGINAL_WORDS + INPUT_WORDS or re.fullmatch(r"x\d+", word)}
+
+
+def _size(path: Path) -> tuple[int, int] | None:
+    """None for a damaged file, which whoever reads it for its pixels will report."""
+    try:
+        header = read_header(path)
+    except (ValueError, OSError):
+        return None
+    return header.height, header.width
+
+
+def _thumbnail(path: Path) -> Tensor | None:
+    try:
+        image = read_colours(path)
+    except (ValueError, OSError):
+        return None
+    step = max(1, min(image.shape[:2]) // 512)
+    return F.adaptive_avg_pool2d(with_channels(to_float(image[::step, ::step]), 3), _THUMBNAIL_SIDE)

@@ -1,0 +1,164 @@
+"""Upscaling one file into another."""
+
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyvips
+import tifffile
+
+from ..storage import atomic, scratch
+from .metadata import Metadata, read_metadata
+from .reading import Header, read_header, read_pixels
+from .tiles import Grid
+from .upscale import Upscaler
+from .writing import check_fits, encode, format_of, tiff_layout
+
+MAX_OUTPUT_PIXELS = 16_000_000_000
+COMPARE_SIDE = 512
+
+_DECODER_COPIES = 4  # a decoder that does not stream holds up to this many images of four channels
+_ENCODER_ROWS = 1024  # libvips works on about this many rows of the result at once
+
+
+@dataclass(frozen=True)
+class Size:
+    """The output's size: a scale or a width, or else the model's own scale."""
+
+    scale: float | None = None
+    width: int | None = None
+
+    def factor(self, header: Header, native: int) -> float:
+        return self.width / header.width if self.width else self.scale or native
+
+    def of(self, header: Header, native: int) -> Header:
+        """The header of the result."""
+        factor = self.factor(header, native)
+        height, width = (max(1, int(length * factor + 0.5)) for length in (header.height, header.width))
+        return header._replace(height=height, width=width)
+
+
+@dataclass(frozen=True)
+class Output:
+    """A file to write. ``before_naming`` sees it complete, under a temporary name."""
+
+    path: Path
+    replace: bool = False
+    before_naming: Callable[[Path], object] = lambda partial: None
+
+    def save(self, image: pyvips.Image, metadata: Metadata) -> list[str]:
+        with atomic(self.path, self.replace) as partial:
+            left_out = encode(image, metadata, partial, self.path)
+            self.before_naming(partial)
+        return left_out
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """What the input has and the result does not."""
+
+    location: bool
+    others: list[str]
+
+
+def upscale_file(
+    upscaler: Upscaler,
+    source: Path,
+    output: Output,
+    size: Size,
+    *,
+    comparison: Output | None = None,
+    keep_location: bool = False,
+    advance: Callable[[float], object] = lambda done: None,
+) -> Dropped:
+    """Write ``output`` whole or not at all. What is too large for the memory or the disk is refused from its header."""
+    header, scale = read_header(source), upscaler.model.scale
+    metadata, final, enlarged = (
+        read_metadata(source, header, keep_location),
+        size.of(header, scale),
+        Size().of(header, scale),
+    )
+    if max(final.width * final.height, enlarged.width * enlarged.height) > MAX_OUTPUT_PIXELS:
+        raise ValueError(f"{source}: enlarged, it is over the limit of {MAX_OUTPUT_PIXELS:,} pixels")
+    needless_alpha = header.channels in (2, 4) and format_of(output.path).name == "JPEG"  # if it proves opaque
+    check_fits(output.path, final._replace(channels=header.channels - needless_alpha), metadata)
+    grid = _plan(upscaler, header, enlarged, final, output.path)
+
+    # The integer canvas is a file, so its size takes no memory.
+    with scratch(output.path) as canvas:
+        if enlarged.nbytes > (free := shutil.disk_usage(canvas.parent).free):
+            needs = f"{enlarged.nbytes / 1e6:,.0f} MB for a temporary file, and has {free / 1e6:,.0f} MB free"
+            raise OSError(f"{output.path}: its disk needs {needs}")
+        image = read_pixels(source)
+        if needless_alpha and image[..., -1].min() == np.iinfo(image.dtype).max:
+            image = image[..., :-1]
+        check_fits(output.path, final._replace(channels=image.shape[2]), metadata)
+        _enlarge_into(canvas, upscaler, image, grid, advance)
+        left_out = output.save(_read_canvas(canvas, final), metadata)
+        if comparison is not None:
+            comparison.save(_side_by_side(image, _read_canvas(canvas, final)), metadata.colours_only())
+    return Dropped(metadata.had_location and not keep_location, metadata.left_out + left_out)
+
+
+def _plan(upscaler: Upscaler, header: Header, enlarged: Header, final: Header, output: Path) -> Grid:
+    """Tiles that fit beside the input, its decoder and the encoder. The allocator may keep what each has freed."""
+    decoder = 0 if header.streams else _DECODER_COPIES * header._replace(channels=4).nbytes
+    encoder = format_of(output).encoder_bytes * final.width * final.height
+    rows = enlarged._replace(height=min(enlarged.height, _ENCODER_ROWS), width=max(enlarged.width, final.width)).nbytes
+    if (final.height, final.width) != (enlarged.height, enlarged.width):
+        rows *= 4  # they are resampled as floats
+    shape = (header.height, header.width, header.channels)
+    return upscaler.plan(shape, header.nbytes + decoder + encoder + rows, allocated=False)
+
+
+def _enlarge_into(
+    canvas: Path, upscaler: Upscaler, image: np.ndarray, grid: Grid, advance: Callable[[float], object]
+) -> None:
+    """The canvas is an uncompressed TIFF, which libvips streams. A raw file it would map into memory whole."""
+    (height, width, channels), scale = image.shape, upscaler.model.scale
+    layout = tiff_layout(height * scale, width * scale, channels)
+    start, _ = tifffile.imwrite(
+        canvas, **layout, dtype=image.dtype, rowsperstrip=1, bigtiff=True, returnoffset=True
+    ) or (0, 0)
+    with canvas.open("rb+") as file:
+
+        def write(row: int, band: np.ndarray) -> None:
+            file.seek(start + row * band[0].nbytes)
+            file.write(band.data)
+
+        upscaler.run(image, write, advance, grid)
+
+
+def _read_canvas(canvas: Path, final: Header) -> pyvips.Image:
+    """The result at its final size, to be read once from top to bottom."""
+    source, width, height = pyvips.Source.new_from_file(os.fsencode(canvas)), final.width, final.height
+    image = pyvips.Image.tiffload_source(source, access="sequential")
+    if (image.width, image.height) == (width, height):
+        return image
+    # In floats, because libvips's integer kernels darken strong reductions.
+    return (
+        image.cast("float").resize(width / image.width, vscale=height / image.height, gap=0).rint().cast(image.format)
+    )
+
+
+def _side_by_side(source: np.ndarray, result: pyvips.Image) -> pyvips.Image:
+    """The centre of the picture: bicubic on the left, the model on the right."""
+    width, height = min(result.width, COMPARE_SIDE), min(result.height, COMPARE_SIDE)
+    left, top = (result.width - width) // 2, (result.height - height) // 2
+    across, down = result.width / source.shape[1], result.height / source.shape[0]
+    reach = 3  # of the bicubic kernel, rounded up
+    columns = slice(max(int(left / across) - reach, 0), int((left + width) / across) + reach)
+    rows = slice(max(int(top / down) - reach, 0), int((top + height) / down) + reach)
+    bicubic = pyvips.Image.new_from_array(np.ascontiguousarray(source[rows, columns])).affine(
+        [across, 0, 0, down],
+        interpolate=pyvips.Interpolate.new("bicubic"),
+        odx=(across - 1) / 2 + columns.start * across,  # pixel centres, not corners, line up
+        ody=(down - 1) / 2 + rows.start * down,
+        oarea=[left, top, width, height],
+        extend="copy",
+        premultiplied=True,
+    )
+    return bicubic.join(result.crop(left, top, width, height), "horizontal", shim=4)
