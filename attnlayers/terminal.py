@@ -23,9 +23,11 @@ def progress_bar(on: Console) -> Progress:
     )
 
 
-def print_table(header: list[str], rows: list[list[str]]) -> None:
-    """Aligned columns on standard output, never cut or wrapped."""
-    lines = [[plain(cell) for cell in row] for row in [header, *rows]]
+def aligned(lines: list[list[str]]) -> str:
+    """Columns of text, never cut or wrapped."""
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(set_cell_size(cell, width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    return "".join("  ".join(map(set_cell_size, line, widths)).rstrip() + "\n" for line in lines)
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    print(aligned([[plain(cell) for cell in row] for row in [header, *rows]]), end="")

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import attnlayers as al
 from attnlayers.models.network import Network
-from attnlayers.pretrained.official.checkpoints import export_official
+from attnlayers.pretrained.official import export_official
 
 LAYERS = {"MLAW": 64, "HAB": 180, "OCAB": 180}
 REAL_ESRGAN = "realesr-general-x4v3"

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..checks import check_int, check_number
-from .probing import as_batch, evaluating
+from ..models.probing import evaluating
+from .probing import as_batch
 
 
 class Attribution(NamedTuple):

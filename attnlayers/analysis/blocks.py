@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .probing import as_batch, evaluating
+from ..models.probing import evaluating
+from .probing import as_batch
 
 
 def find_blocks(model: nn.Module, image: Tensor) -> list[nn.Module]:

@@ -1,44 +1,133 @@
 """Scoring a model on a set of images."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from statistics import fmean
+from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..checks import check_int
 from ..imaging.bicubic import crop_to_multiple, enlarge, quantise, reduce
-from ..imaging.datasets import Pair
+from ..imaging.datasets import ImageSet, Pair, find_set
 from ..imaging.pixels import to_float, with_channels
 from ..imaging.reading import read_colours
 from ..imaging.upscale import upscale
+from ..models.adapter import as_network
 from ..models.network import Network
 from .metrics import SSIM_WINDOW, psnr, ssim
 
-PROTOCOL = "output rounded to 8 bits, BT.601 Y, {scale} border pixels cropped, float32, mean over images"
+BICUBIC_SCALE = 4
 
 
-class Score(NamedTuple):
-    name: str
+class ImageScore(NamedTuple):
     psnr: float
     ssim: float
-    supplied: bool  # whether the set supplied the input
 
 
-def evaluate(model: Network | None, pairs: dict[str, Pair], scale: int) -> Iterator[Score]:
-    """Score each image of a set, whole if memory allows. ``None`` stands for bicubic enlargement."""
-    for name, (original, supplied) in pairs.items():
-        image, truth = _read_pair(original, supplied, scale, 3 if model is None else model.in_chans)
-        if model is None:
-            output = enlarge(image, scale).clamp(0, 1)
-        else:
-            output = upscale(model, image, tile=max(image.shape) + model.tiling().multiple, precision="float32")
-        yield Score(name, psnr(output, truth, scale), ssim(output, truth, scale), supplied is not None)
+@dataclass(frozen=True)
+class Scores:
+    """What `evaluate` returns."""
+
+    psnr: float
+    """The mean over the images, in dB."""
+    ssim: float
+    """The mean over the images."""
+    images: dict[str, ImageScore]
+    """The ``psnr`` and ``ssim`` of each image, by its name."""
+    notes: list[str]
+    """What was found in the folder, where the inputs came from, and what was left out."""
+
+    def __repr__(self) -> str:
+        return f"Scores(psnr={self.psnr:.3f}, ssim={self.ssim:.4f}, notes={self.notes})"
 
 
-def _read_pair(original: Path, supplied: Path | None, scale: int, channels: int) -> tuple[Tensor, Tensor]:
-    if scale == 1 and supplied is None:
-        raise ValueError(f"{original}: at scale 1 it would be its own input; name the degraded images with --inputs")
+def evaluate(
+    model: nn.Module | Literal["bicubic"],
+    folder: str | os.PathLike[str],
+    *,
+    inputs: str | os.PathLike[str] | None = None,
+    scale: int | None = None,
+    rgb: bool = False,
+) -> Scores:
+    """Score a model by PSNR and SSIM, as the papers do. The model is left as it is.
+
+    Args:
+        model: Any image-to-image module, or ``"bicubic"``.
+        folder: Originals, with or without their low-resolution inputs.
+        inputs: The folder of those inputs, if they are not found by themselves.
+        scale: For bicubic, where it is 4 if left out. A model's scale is its own.
+        rgb: Score the three colours, as denoising papers do, and not luma (Y).
+
+    Returns:
+        The means, and the scores of each image.
+
+    Raises:
+        ValueError: If an image is unreadable, lacks its partner, or has the wrong size.
+    """
+    network = None if isinstance(model, str) and model == "bicubic" else as_network(model)
+    scale = scale_of(network, scale)
+    found = checked_set(Path(folder).expanduser(), scale, None if inputs is None else Path(inputs).expanduser())
+    return score_set(network, found, scale, rgb)
+
+
+def scale_of(network: Network | None, asked: int | None) -> int:
+    """``None`` stands for bicubic enlargement, here and below."""
+    if asked is not None:
+        check_int("scale", asked)
+    if network is not None and asked not in (None, network.scale):
+        raise ValueError(f"the model enlarges by {network.scale}, not by {asked}")
+    return (asked or BICUBIC_SCALE) if network is None else network.scale
+
+
+def checked_set(folder: Path, scale: int, inputs: Path | None = None) -> ImageSet:
+    found = find_set(folder, scale, inputs)
+    if found.problems:
+        raise ValueError(found.problems[0])
+    if scale == 1 and not all(found.supplied.values()):
+        raise ValueError(
+            f"{folder}: at scale 1 each image would be its own input; name the degraded ones with --inputs"
+        )
+    return found
+
+
+def protocol(scale: int, rgb: bool) -> str:
+    colour, border = "RGB" if rgb else "BT.601 Y", _border(scale, rgb)
+    return f"output rounded to 8 bits, {colour}, {border} border pixels cropped, float32, mean over images"
+
+
+def score_set(
+    network: Network | None, found: ImageSet, scale: int, rgb: bool, advance: Callable[[], object] = lambda: None
+) -> Scores:
+    images = {}
+    for name, pair in found.pairs.items():
+        images[name] = score_image(network, *_read_pair(pair, scale, 3 if network is None else network.in_chans), rgb)
+        advance()
+    mean_psnr, mean_ssim = map(fmean, zip(*images.values(), strict=True))
+    return Scores(mean_psnr, mean_ssim, images, found.describe("MATLAB's bicubic"))
+
+
+def score_image(network: Network | None, image: Tensor, truth: Tensor, rgb: bool = False) -> ImageScore:
+    """Enlarge a (C, H, W) input, whole if memory allows, and compare it with its original."""
+    scale = truth.shape[-1] // image.shape[-1]
+    if network is None:
+        output = enlarge(image, scale).clamp(0, 1)
+    else:
+        output = upscale(network, image, tile=max(image.shape) + network.tiling().multiple, precision="float32")
+    border = _border(scale, rgb)
+    return ImageScore(psnr(output, truth, border, rgb=rgb), ssim(output, truth, border, rgb=rgb))
+
+
+def _border(scale: int, rgb: bool) -> int:
+    """Denoising papers crop nothing."""
+    return 0 if rgb and scale == 1 else scale
+
+
+def _read_pair(pair: Pair, scale: int, channels: int) -> tuple[Tensor, Tensor]:
+    original, supplied = pair
     truth = crop_to_multiple(to_float(read_colours(original), torch.float64), scale)
     height, width = truth.shape[1:]
     if min(height, width) < SSIM_WINDOW + 2 * scale:

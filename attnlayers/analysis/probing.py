@@ -1,26 +1,16 @@
 """Running someone's model on one image to look inside it, and leaving it as it was."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..imaging.pixels import check_unit_range
+from ..models.probing import evaluating
 
 _MOST_IMAGE_CHANNELS = 4
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 def as_batch(model: nn.Module, image: Tensor) -> Tensor:

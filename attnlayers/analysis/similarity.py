@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..models.adapter import Foreign
 from ..models.network import Network
 from .blocks import find_blocks
 from .probing import watch
@@ -43,10 +44,10 @@ def block_cka(model: nn.Module, image: Tensor, blocks: Iterable[nn.Module] | Non
         >>> block_cka(create_model("mlaan-x2", depth=3), torch.rand(3, 16, 16)).shape
         torch.Size([3, 3])
     """
-    if blocks is None:
-        blocks = (
-            (model.repeated_blocks() or find_blocks(model, image)) if isinstance(model, Network) else model.children()
-        )
+    if blocks is None and isinstance(model, Foreign):
+        blocks = find_blocks(model, image)
+    elif blocks is None:
+        blocks = model.repeated_blocks() if isinstance(model, Network) else model.children()
 
     def keep(_: Tensor, output: Any) -> Tensor:
         x = output if isinstance(output, Tensor) else output[0]

@@ -16,6 +16,7 @@ from .models import models
 from .publish import publish
 from .sample import sample
 from .sifid import sifid
+from .table import table
 from .train import train
 from .upscale import upscale
 
@@ -29,6 +30,7 @@ app = typer.Typer(
 app.callback()(global_options)
 app.command()(upscale)
 app.command("eval")(evaluate)
+app.command()(table)
 app.command()(train)
 app.command()(sample)
 app.command()(sifid)

@@ -2,19 +2,24 @@
 
 import json
 import math
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from ..checks import check_int
 from ..pretrained.catalogue import published_psnr
 from ..terminal import console, plain, print_table, progress_bar
 from .options import MODEL_HELP, AsJson, Device, load_network
 
 if TYPE_CHECKING:
-    from ..analysis.evaluation import Score
+    from ..analysis.evaluation import ImageScore, Scores
+    from ..imaging.datasets import ImageSet
+    from ..models.network import Network
+
+Rgb = Annotated[bool, Option("--rgb", help="Score the three colours, as denoising papers do, and not luma.")]
 
 
 def evaluate(
@@ -24,51 +29,57 @@ def evaluate(
         list[Path] | None, Option(help="The folder of a set's low-resolution inputs. Give it once for each FOLDER.")
     ] = None,
     scale: Annotated[int | None, Option(help="For bicubic (4 if left out) and multi-scale checkpoints.")] = None,
+    rgb: Rgb = False,
     as_json: AsJson = False,
     device: Device = "auto",
 ) -> None:
     """Score a model by PSNR and SSIM, as the papers do."""
-    from ..analysis.evaluation import PROTOCOL, evaluate
-    from ..imaging.datasets import find_set
+    from ..analysis.evaluation import protocol, scale_of
 
-    if scale is not None:
-        check_int("--scale", scale)
-    if inputs and len(inputs) != len(folders):
-        raise ValueError(f"give --inputs once for each of the {len(folders)} folders, not {len(inputs)} times")
     network = None if model == "bicubic" else load_network(model, device, scale)
-    scale = (scale or 4) if network is None else network.scale
-    found = [find_set(folder, scale, inputs[n] if inputs else None) for n, folder in enumerate(folders)]
-    for problem in (problem for each in found for problem in each.problems):
-        raise ValueError(problem)
-    with progress_bar(console()) as bar:
-        results = [
-            list(bar.track(evaluate(network, each.pairs, scale), len(each.supplied), description=plain(each.folder)))
-            for each in found
-        ]
-    for line in (line for each in found for line in each.describe("MATLAB's bicubic")):
-        console().print(plain(line))
+    scale = scale_of(network, scale)
+    results = score_sets(network, scale, folders, inputs, rgb)
+    for note in (note for _, scores in results for note in scores.notes):
+        console().print(plain(note))
     sets = [
         {
-            "folder": str(each.folder),
-            **_means(scores),
-            "published_psnr": published_psnr(model, scale, each.folder.resolve().name),
-            "inputs": " and ".join(sorted({"supplied" if score.supplied else "MATLAB bicubic" for score in scores})),
-            "left_out": [str(path) for path in each.left_out],
-            "images": [{"name": score.name, **_means([score])} for score in scores],
+            "folder": str(found.folder),
+            **_means(scores.images.values()),
+            "published_psnr": None if rgb else published_psnr(model, scale, found.folder.resolve().name),
+            "inputs": " and ".join(sorted({"supplied" if x else "MATLAB bicubic" for x in found.supplied.values()})),
+            "left_out": [str(path) for path in found.left_out],
+            "images": [{"name": name, **_means([score])} for name, score in scores.images.items()],
         }
-        for each, scores in zip(found, results, strict=True)
+        for found, scores in results
     ]
-    protocol = PROTOCOL.format(scale=scale)
     if as_json:
-        means = _means([score for scores in results for score in scores])
-        print(json.dumps({"model": model, "scale": scale, **means, "protocol": protocol, "sets": sets}, indent=2))
+        means = _means([score for _, scores in results for score in scores.images.values()])
+        summary = {"model": model, "scale": scale, **means, "protocol": protocol(scale, rgb), "sets": sets}
+        print(json.dumps(summary, indent=2))
         return
     for result in sets:
         _print_set(model, scale, result)
-    print(f"Protocol: {protocol}")
+    print(f"Protocol: {protocol(scale, rgb)}")
 
 
-def _means(scores: "list[Score]") -> dict[str, float | None]:
+def score_sets(
+    network: "Network | None", scale: int, folders: list[Path], inputs: list[Path] | None, rgb: bool
+) -> "list[tuple[ImageSet, Scores]]":
+    """Check every set, and then score each under a progress bar."""
+    from ..analysis.evaluation import checked_set, score_set
+
+    if inputs and len(inputs) != len(folders):
+        raise ValueError(f"give --inputs once for each of the {len(folders)} folders, not {len(inputs)} times")
+    sets = [checked_set(folder, scale, inputs[n] if inputs else None) for n, folder in enumerate(folders)]
+    with progress_bar(console()) as bar:
+        tasks = (bar.add_task(plain(found.folder), total=len(found.supplied)) for found in sets)
+        return [
+            (found, score_set(network, found, scale, rgb, partial(bar.advance, task)))
+            for found, task in zip(sets, tasks, strict=True)
+        ]
+
+
+def _means(scores: "Collection[ImageScore]") -> dict[str, float | None]:
     psnr = fmean(score.psnr for score in scores)  # JSON has no infinity, the PSNR of a perfect result
     return {"psnr": psnr if math.isfinite(psnr) else None, "ssim": fmean(score.ssim for score in scores)}
 

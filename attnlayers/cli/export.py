@@ -7,14 +7,14 @@ from typer import Argument, Option
 
 from ..extras import require
 from ..terminal import console, plain
-from .options import MODEL_HELP, Overwrite, load_network, refuse_existing
+from .options import MODEL_HELP, Overwrite, load_model, refuse_existing
 
 
 def export(
     model: Annotated[str, Argument(help=MODEL_HELP)],
     file_format: Annotated[
         Literal["onnx", "official"],
-        Option("--format", help="onnx: one graph for any size. official: the key layout of HAT's and ATD's authors."),
+        Option("--format", help="onnx: one graph for any size. official: one file for spandrel and ComfyUI."),
     ],
     output: Annotated[Path, Option("--output", "-o", help="An .onnx file, or else a .pth or .safetensors one.")],
     scale: Annotated[int | None, Option(help="Which scale of a multi-scale checkpoint.")] = None,
@@ -25,9 +25,9 @@ def export(
     read = [source, (source.parent if source.name == "config.json" else source) / "model.safetensors"]
     refuse_existing([output], overwrite, [path for path in read if path.is_file()])
     if file_format == "official":
-        from ..pretrained.official.checkpoints import export_official
+        from ..pretrained.official import export_official
 
-        export_official(load_network(model, "cpu", scale), output, overwrite)
+        export_official(load_model(model, scale), output, overwrite)
         console().print(plain(f"Wrote {output}"))
         return
     require("export", "ONNX export")
@@ -36,7 +36,7 @@ def export(
 
     from ..pretrained.onnx.export import export_onnx
 
-    network = load_network(model, "cpu", scale)
+    network = load_model(model, scale)
     with console().status("Tracing and checking, which takes up to a minute"):
         error = export_onnx(network, output, overwrite=overwrite)
     console().print(plain(f"Wrote {output}; at two other sizes, onnxruntime is within {error:.1e} of PyTorch"))

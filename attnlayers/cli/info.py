@@ -1,6 +1,9 @@
-"""``attnlayers info`` and ``attnlayers --version``."""
+"""``attnlayers info``, and the options that come before any command."""
 
-from typing import Annotated
+import sys
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
@@ -65,5 +68,21 @@ def global_options(
     version: Annotated[
         bool, Option("--version", help="Show the version and the CPU backend.", callback=_show_version, is_eager=True)
     ] = False,
+    plugins: Annotated[
+        list[Path] | None, Option("--plugin", metavar="FILE", help="Run a Python file that registers your models.")
+    ] = None,
 ) -> None:
     """The options that come before a command."""
+    for path in plugins or []:
+        _import_plugin(path)
+
+
+def _import_plugin(path: Path) -> None:
+    """As a module of its own name, which can import the files beside it."""
+    if not path.is_file() or path.suffix != ".py":
+        raise FileNotFoundError(f"{path}: no such Python file")
+    sys.path.append(str(path.resolve().parent))
+    spec: Any = spec_from_file_location(path.stem, path)
+    module = module_from_spec(spec)
+    sys.modules.setdefault(path.stem, module)
+    spec.loader.exec_module(module)

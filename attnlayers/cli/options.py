@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 from typer import Option
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from ..models.base import Model
     from ..models.network import Network
 
-MODEL_HELP = "A catalogue name, a Hub id, a saved model's folder, or an official .pth or .safetensors file."
+MODEL_HELP = "A catalogue name, a Hub id, a saved model's folder, or a checkpoint file."
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1 or mps. auto takes a GPU if there is one.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing outputs.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
@@ -19,10 +21,19 @@ AnyModel = TypeVar("AnyModel", bound="Model")
 
 
 def load_network(name: str, device: str, scale: int | None = None) -> "Network":
-    from ..models.network import as_network
+    from ..models.adapter import as_network
     from ..pretrained.loading import from_pretrained
 
     return on_device(as_network(from_pretrained(name, scale=scale), name), device)
+
+
+def load_model(name: str, scale: int | None = None) -> "nn.Module":
+    """An image-to-image model as its own class, and on the CPU."""
+    from ..models.adapter import as_network
+    from ..pretrained.loading import from_pretrained
+
+    as_network(model := from_pretrained(name, scale=scale), name)
+    return model
 
 
 def on_device(model: AnyModel, device: str) -> AnyModel:

@@ -22,16 +22,16 @@ def train(
     ] = None,
 ) -> None:
     """Train a model from a recipe. The same command resumes an interrupted run."""
-    from ..training.recipe import load_recipe
+    from ..training.recipe import load_recipe, parse_overrides
 
-    settings = load_recipe(recipe, overrides or [])
+    changes = parse_overrides(overrides or [])
+    load_recipe(recipe, changes)  # a mistake in it is told before the slow imports
 
     import torch
 
     from ..training.launch import train
-    from ..training.superres.images import Folders
 
     try:
-        train(settings, Folders(data, inputs, val, val_inputs, unpaired), out)
+        train(recipe, data, out, overrides=changes, inputs=inputs, val=val, val_inputs=val_inputs, unpaired=unpaired)
     except torch.OutOfMemoryError:
         raise MemoryError("the GPU is out of memory; add --set accumulate=4 or --set checkpointing=true") from None

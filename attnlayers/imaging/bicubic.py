@@ -6,15 +6,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..checks import check_int
+
 
 def resize(image: Tensor, size: tuple[int, int]) -> Tensor:
-    """Resize the last two axes to (height, width), without rounding or clamping.
+    """MATLAB's bicubic ``imresize``, by which the super-resolution benchmarks make their inputs.
 
     The kernel is the cubic with a = -0.5, widened when reducing, and edges are mirrored.
 
-    >>> resize(torch.ones(3, 8, 12), (2, 3)).shape
-    torch.Size([3, 2, 3])
+    Args:
+        image: Floats of shape (..., H, W).
+        size: The new (height, width).
+
+    Returns:
+        The resized image, neither rounded nor clamped.
+
+    Raises:
+        ValueError: If the image is not of floats, or a length is not positive.
+
+    Examples:
+        >>> resize(torch.ones(3, 8, 12), (2, 3)).shape
+        torch.Size([3, 2, 3])
     """
+    if not image.is_floating_point() or image.ndim < 2:
+        raise ValueError(f"expected floats of shape (..., H, W), not {tuple(image.shape)} of {image.dtype}")
+    for length in size:
+        check_int("each length of size", length)
     return _resize_rows(_resize_rows(image, size[0]).mT, size[1]).mT.contiguous()
 
 

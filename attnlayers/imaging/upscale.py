@@ -4,18 +4,17 @@ import copy
 import io
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar, get_args
 
 import numpy as np
 import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..checks import check_choice, check_int
 from ..fused.twin import fuse
-from ..models.network import Network, as_network
+from ..models.adapter import as_network
 from .pixels import check_unit_range, from_float, to_float
 from .tiles import Grid, blended_bands, enlarge_channels, self_ensemble
 
@@ -25,25 +24,26 @@ if TYPE_CHECKING:
 Picture = TypeVar("Picture", Tensor, np.ndarray, "Image")
 Shape = tuple[int, ...]  # height, width and channels
 
-PRECISIONS = ("auto", "float32", "bf16")
+Precision = Literal["auto", "float32", "bf16"]
+
 _SMALLEST_TILE = 32
 _ROWS_AT_ONCE = 32  # bounds the temporaries of turning floats into integers
 
 
 def upscale(
-    model: Network,
+    model: nn.Module,
     image: Picture,
     *,
     tile: int | None = None,
     memory: int | None = None,
     ensemble: bool = False,
-    precision: str = "auto",
+    precision: Precision = "auto",
     keep_hidden_colour: bool = False,
 ) -> Picture:
-    """Enlarge an image of any size by ``model.scale``, in tiles, on the model's device.
+    """Enlarge an image of any size by the model's scale, in tiles, on the model's device.
 
     Args:
-        model: A network, for example from `from_pretrained`.
+        model: Any image-to-image module, for example from `from_pretrained`.
         image: A tensor of shape (C, H, W) or (B, C, H, W), an array of shape (H, W) or (H, W, C), or a PIL
             image. Values are floats in [0, 1], ``uint8`` or ``uint16``. The channels are grey or RGB, with or
             without a last one of alpha.
@@ -77,27 +77,28 @@ def upscale(
     return _upscale_pil(upscaler, image)
 
 
-@dataclass
 class Upscaler:
-    """A network and how to run it. The fields are `upscale`'s arguments; no state is kept between images."""
+    """A network and how to run it. The arguments are `upscale`'s; no state is kept between images."""
 
-    model: Network
-    tile: int | None = None
-    memory: int | None = None
-    ensemble: bool = False
-    precision: str = "auto"
-    keep_hidden_colour: bool = False
-    report: Callable[[str], object] = warnings.warn
-
-    def __post_init__(self) -> None:
-        as_network(self.model)
-        check_choice("precision", self.precision, PRECISIONS)
-        if self.tile is not None:
-            check_int("tile", self.tile)
+    def __init__(
+        self,
+        model: nn.Module,
+        tile: int | None = None,
+        memory: int | None = None,
+        ensemble: bool = False,
+        precision: Precision = "auto",
+        keep_hidden_colour: bool = False,
+        report: Callable[[str], object] = warnings.warn,
+    ) -> None:
+        check_choice("precision", precision, get_args(Precision))
+        if tile is not None:
+            check_int("tile", tile)
+        self.model, self.tile, self.memory, self.ensemble = as_network(model), tile, memory, ensemble
+        self.precision, self.keep_hidden_colour, self.report = precision, keep_hidden_colour, report
         # Drop path would make the result random, and the caller's model must stay as it is.
         if any(part.training for part in self.model.modules()):
             self.model = copy.deepcopy(self.model).eval()
-        weight = next(self.model.parameters())
+        weight = next(self.model.parameters(), torch.zeros(()))
         self.device, self.dtype = weight.device, weight.dtype
 
     def precision_for(self, dtype: np.dtype) -> str:

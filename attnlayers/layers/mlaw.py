@@ -1,6 +1,7 @@
 """Multi-level axial window attention, and MLAAN's block."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -79,7 +80,7 @@ class MLAW(nn.Module):
         *,
         num_heads: int | None = None,
         window_size: int = 8,
-        kernel: str = "softmax",
+        kernel: Literal["softmax", "additive"] = "softmax",
         head_split: Sequence[int] | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -135,7 +136,7 @@ class MLAAB(nn.Module):
         *,
         num_heads: int | None = None,
         window_size: int = 8,
-        kernel: str = "softmax",
+        kernel: Literal["softmax", "additive", "none"] = "softmax",
         head_split: Sequence[int] | None = None,
         mlp_ratio: float = 2.0,
         device: Device = None,

@@ -1,14 +1,37 @@
 """The adaptive token dictionary network."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..layers.atd import ATDBlock
 from ..layers.layout import Device, Factory
-from .transformer import Transformer, per_group
+from ..ops import fx_leaf
+from .layout import Layout, Rules, State
+from .network import Tiling
+from .registry import Settings, at_each_scale, register_model
+from .transformer import Transformer, Upsampler, per_group, whole_windows
+from .transformer_layout import frame_rules, from_recorded, infer_frame, unreadable_frame, window_index
+
+_LIGHT_WIDTH = 48
+VARIANTS: dict[str, Settings] = {
+    "atd-light": {
+        "dim": _LIGHT_WIDTH,
+        "depths": [6] * 4,
+        "num_tokens": 64,
+        "reduced_dim": 8,
+        "category_size": 128,
+        "kernel_size": 7,
+        "mlp_ratio": 1.0,
+        "upsampler": "direct",
+    },
+    "atd": {},
+}
 
 
+@register_model("ATD", variants=at_each_scale(VARIANTS))
 class ATD(Transformer):
     """The network of "Transcending the Limit of Local Window" (arXiv 2401.08209), as released at CVPR 2024.
 
@@ -19,8 +42,6 @@ class ATD(Transformer):
         >>> ATD(scale=2, dim=24, depths=[2])(torch.rand(1, 3, 10, 13)).shape
         torch.Size([1, 3, 20, 26])
     """
-
-    padding_repeats_edge = True
 
     def __init__(
         self,
@@ -40,7 +61,7 @@ class ATD(Transformer):
         use_tdca: bool = True,
         use_adr: bool = True,
         use_acmsa: bool = True,
-        upsampler: str = "classical",
+        upsampler: Upsampler = "classical",
         subtract_mean: bool = True,
         mean: float | None = None,
         img_range: float = 1.0,
@@ -48,23 +69,103 @@ class ATD(Transformer):
         dtype: torch.dtype | None = None,
     ) -> None:
         factory = Factory(device=device, dtype=dtype)
-        layout = per_group(dim, depths, num_heads)
-        block: dict = {
-            "dim": dim,
-            "window_size": window_size,
-            "shift": shift,
-            "num_tokens": num_tokens,
-            "reduced_dim": reduced_dim,
-            "category_size": category_size,
-            "mlp_ratio": mlp_ratio,
-            "kernel_size": kernel_size,
-            "use_tdca": use_tdca,
-            "use_adr": use_adr,
-            "use_acmsa": use_acmsa,
-        }
+        self.settings |= per_group(dim, depths, num_heads)
         blocks = [
-            ATDBlock(depth=depth, num_heads=heads, **block, **factory)
-            for depth, heads in zip(depths, layout["num_heads"], strict=True)
+            ATDBlock(
+                dim,
+                depth=depth,
+                num_heads=heads,
+                window_size=window_size,
+                shift=shift,
+                num_tokens=num_tokens,
+                reduced_dim=reduced_dim,
+                category_size=category_size,
+                mlp_ratio=mlp_ratio,
+                kernel_size=kernel_size,
+                use_tdca=use_tdca,
+                use_adr=use_adr,
+                use_acmsa=use_acmsa,
+                **factory,
+            )
+            for depth, heads in zip(depths, self.settings["num_heads"], strict=True)
         ]
-        frame = {"upsampler": upsampler, "subtract_mean": subtract_mean, "mean": mean, "img_range": img_range}
-        super().__init__(blocks, factory, scale=scale, in_chans=in_chans, **layout, **block, **frame)
+        super().__init__(blocks, factory)
+
+    def tiling(self) -> Tiling:
+        frame = super().tiling()
+        return frame._replace(floats_per_pixel=frame.floats_per_pixel + 10 * self.settings["num_tokens"])
+
+    def pad(self, image: Tensor) -> Tensor:
+        return _mirror_to_windows(image, self.settings["window_size"])
+
+
+@fx_leaf
+def _mirror_to_windows(image: Tensor, window: int) -> Tensor:
+    """Mirror the image about its bottom and right edges, so that the last pixel repeats, as the official ATD does."""
+    for axis in (2, 3):
+        positions, period = whole_windows(image, axis, window), 2 * image.shape[axis]
+        folded = positions % positions.new_full((), period)  # ONNX export takes no symbolic number here
+        image = image.index_select(axis, torch.minimum(folded, period - 1 - folded))
+    return image
+
+
+def _infer(state: State) -> Settings:
+    first = "layers.0.residual_group.layers.0."
+    frame = infer_frame(state, "layers.{}.residual_group.layers.{}.", "attn_win.relative_position_bias_table")
+    return frame | {
+        "num_tokens": len(state["layers.0.residual_group.td"]),
+        "reduced_dim": len(state[first + "attn_atd.wq.weight"]),
+        "category_size": 128 if frame["upsampler"] == "direct" else 256,
+        "mlp_ratio": len(state[first + "convffn.fc1.weight"]) / frame["dim"],
+        "kernel_size": state[first + "convffn.dwconv.depthwise_conv.0.weight"].shape[-1],
+        "use_tdca": True,
+        "use_adr": True,
+        "use_acmsa": True,
+        "subtract_mean": "no_norm" not in state,
+    }
+
+
+def _rules(settings: Settings) -> Rules:
+    return [
+        *frame_rules(settings),
+        (r"\.blocks\.", ".residual_group.layers."),
+        (r"\.dictionary$", ".residual_group.td"),
+        (r"\.qkv\.", ".wqkv."),
+        (r"\.window\.", ".attn_win."),
+        (r"\.tdca\.([qkv])\w+\.", r".attn_atd.w\1."),
+        (r"\.tdca\.sharpness", ".attn_atd.scale"),
+        (r"\.acmsa\.", ".attn_aca."),
+        (r"log_temperature", "logit_scale"),
+        (r"feed_forward\.", "convffn."),
+        (r"\.depthwise\.", ".dwconv.depthwise_conv.0."),
+        (r"\.adr\.norm_", ".norm3."),
+        (r"\.adr\.inertia", ".sigma"),
+    ]
+
+
+def _extras(model: ATD) -> dict[str, Tensor]:
+    marker = {} if model.settings["subtract_mean"] else {"no_norm": torch.zeros(1)}
+    return {"relative_position_index_SA": window_index(model.settings["window_size"]), **marker}
+
+
+def _from_recorded(recorded: Mapping[str, Any], inferred: Settings) -> Settings:
+    renamed = {"category_size": "category_size", "norm": "subtract_mean"}
+    return from_recorded(recorded, renamed, shown=("num_tokens", "reducted_dim", "convffn_kernel_size"))
+
+
+def _unreadable(settings: Settings) -> list[str]:
+    """For a light tail at another width, spandrel assumes a category size of 256, and we assume 128."""
+    is_unusual = settings["upsampler"] == "direct" and settings["dim"] != _LIGHT_WIDTH
+    return unreadable_frame(settings) + (["upsampler", "dim", "category_size"] if is_unusual else [])
+
+
+ATD.official_layout = Layout(
+    marker="layers.0.residual_group.td",
+    infer=_infer,
+    rules=_rules,
+    extras=_extras,
+    extra_keys="^(relative_position_index_SA|no_norm)$",
+    from_recorded=_from_recorded,
+    unreadable=_unreadable,
+    hint="; only the CVPR 2024 ATD is supported, and the authors' later journal version is another network",
+)

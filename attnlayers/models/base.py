@@ -1,7 +1,6 @@
-"""What every model that can be saved has in common."""
+"""What our own models have in common, and a hash of any model."""
 
 import hashlib
-import inspect
 from typing import Any, ClassVar
 
 from torch import nn
@@ -10,23 +9,20 @@ from ..checks import check_int
 
 
 class Model(nn.Module):
-    """``settings`` holds every constructor argument but the device and the dtype, and is what gets saved."""
+    """`register_model` fills ``settings`` with the constructor's arguments, before the constructor runs.
 
+    A constructor replaces each setting that it derives, such as a head count of None, by the value that it chose.
+    """
+
+    settings: dict[str, Any]
     added_settings: ClassVar[dict[str, Any]] = {}
-    """The settings that older saved models lack, each with the value that keeps their results."""
+    """The settings that older saved models lack, each with the value that keeps their results. A class that has
+    this attribute takes no other missing setting from its constructor's defaults."""
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, in_chans: int) -> None:
         super().__init__()
-        check_int("in_chans", settings["in_chans"])
-        self.settings = settings
-
-    @property
-    def in_chans(self) -> int:
-        return self.settings["in_chans"]
-
-    @classmethod
-    def setting_names(cls) -> list[str]:
-        return [name for name in inspect.signature(cls).parameters if name not in ("device", "dtype")]
+        check_int("in_chans", in_chans)
+        self.in_chans = in_chans
 
 
 def fingerprint(model: Model, *context: object) -> str:

@@ -1,5 +1,6 @@
 """The cascading residual network."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -10,10 +11,15 @@ from ..checks import check_divides, check_flags, check_int
 from ..layers.cascade import CascadingBlock, EfficientResidualBlock, ResidualBlock
 from ..layers.layout import Device, Factory, channels_last
 from ..layers.parts import Stack, conv3x3
-from .network import MAX_SCALE, Network, Tiling, check_image, mean_colour
+from .layout import Layout, Rules, State, count
+from .network import MAX_SCALE, RGB_MEAN, Network, Tiling, check_image, mean_colour
+from .registry import Settings, at_each_scale, register_model
 from .upsamplers import ShuffleRounds, in_full_precision
 
+VARIANTS: dict[str, Settings] = {"carn": {}, "carn-m": {"efficient": True, "groups": 4, "shared": True}}
 
+
+@register_model("CARN", variants=at_each_scale(VARIANTS))
 class CARN(Network):
     """The network of "Fast, Accurate, and Lightweight Super-Resolution with Cascading Residual Network".
 
@@ -63,18 +69,8 @@ class CARN(Network):
         check_int("depth", depth, 1, 16)
         check_divides("groups", groups, dim)
         check_flags(efficient=efficient, local_cascade=local_cascade, global_cascade=global_cascade)
-        super().__init__(
-            scale=scale,
-            in_chans=in_chans,
-            dim=dim,
-            scales=sorted(set(scales)),
-            depth=depth,
-            efficient=efficient,
-            groups=groups,
-            shared=shared,
-            local_cascade=local_cascade,
-            global_cascade=global_cascade,
-        )
+        super().__init__(scale, in_chans)
+        self.scales = self.settings["scales"] = sorted(set(scales))
         self._check_scale(scale)
         factory = Factory(device=device, dtype=dtype)
         unit = partial(EfficientResidualBlock, groups=groups) if efficient else ResidualBlock
@@ -110,3 +106,67 @@ class CARN(Network):
     def _check_scale(self, scale: int) -> None:
         if scale not in self.settings["scales"]:
             raise ValueError(f"scale={scale} is not among this model's scales, {self.settings['scales']}")
+
+
+def _infer(state: State) -> Settings:
+    dim, in_chans = state["entry.weight"].shape[:2]
+    if "upsample.up.body.0.weight" in state:
+        rounds = range(count(state, "upsample.up.body.{}.weight", step=3))
+        scales = [math.prod(math.isqrt(len(state[f"upsample.up.body.{3 * n}.weight"]) // dim) for n in rounds)]
+    else:
+        scales = [scale for scale in (2, 3, 4, 8) if f"upsample.up{scale}.body.0.weight" in state] or [1]
+    for key, expected in _mean_shifts(in_chans).items():
+        if key in state and (state[key].shape != expected.shape or (state[key] - expected).abs().max() > 1e-3):
+            raise ValueError(f"its {key} is not the official mean colour's, which is not supported")
+    return {
+        "scale": max(scales),
+        "in_chans": in_chans,
+        "dim": dim,
+        "scales": scales,
+        "depth": count(state, "c{}.body.0.weight", start=1),
+        "efficient": "b1.b1.body.4.weight" in state,
+        "groups": dim // state["b1.b1.body.0.weight"].shape[1],
+        "shared": "b1.b2.body.0.weight" not in state,
+        "local_cascade": True,
+        "global_cascade": True,
+    }
+
+
+def _rules(settings: Settings) -> Rules:
+    steps = range(settings["depth"])
+    return [
+        (r"^head\.", "entry."),
+        (r"^tail\.", "exit."),
+        (r"^body\.", ""),
+        *((rf"units\.{step}\.", f"b{step + 1}.") for step in steps),
+        *((rf"fusions\.{step}\.", f"c{step + 1}.body.0.") for step in steps),
+        *((rf"conv{n + 1}\.", f"body.{2 * n}.") for n in range(3)),
+        *((rf"^upsamplers\.x(\d+)\.{n}\.", rf"upsample.up\1.body.{3 * n}.") for n in range(4)),
+        *([(r"^upsample\.up\d+", "upsample.up")] if len(settings["scales"]) == 1 else []),
+    ]
+
+
+def _mean_shifts(channels: int) -> dict[str, Tensor]:
+    mean = torch.tensor(RGB_MEAN) if channels == 3 else torch.zeros(channels)
+    identity = torch.eye(channels)[..., None, None]
+    return {
+        "sub_mean.shifter.weight": identity,
+        "sub_mean.shifter.bias": -mean,
+        "add_mean.shifter.weight": identity,
+        "add_mean.shifter.bias": mean,
+    }
+
+
+def _unreadable(settings: Settings) -> list[str]:
+    return [key for key in ("local_cascade", "global_cascade") if not settings[key]]
+
+
+CARN.official_layout = Layout(
+    marker="entry.weight",
+    infer=_infer,
+    rules=_rules,
+    extras=lambda model: _mean_shifts(model.in_chans),
+    extra_keys=r"^(sub|add)_mean\.shifter\.",
+    unreadable=_unreadable,
+    has_other_readers=False,
+)

@@ -1,15 +1,37 @@
 """The hybrid attention transformer."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from ..checks import check_number
+from ..checks import check_number, floor
 from ..layers.hat import RHAG
 from ..layers.layout import Device, Factory
-from .transformer import Transformer, per_group
+from .layout import Layout, Rules, State, ratio
+from .registry import Settings, at_each_scale, register_model
+from .transformer import Transformer, Upsampler, drop_path_rates, per_group
+from .transformer_layout import (
+    PERCEPTRON_WEIGHTS,
+    frame_rules,
+    from_recorded,
+    infer_frame,
+    offsets,
+    recorded_shift,
+    unreadable_frame,
+    window_index,
+)
+
+VARIANTS: dict[str, Settings] = {
+    "hat-s": {"dim": 144, "compress_ratio": 24, "squeeze_factor": 24},
+    "hat": {},
+    "hat-l": {"depths": [6] * 12},
+}
 
 
+@register_model("HAT", variants=at_each_scale(VARIANTS))
 class HAT(Transformer):
     """The network of "Activating More Pixels in Image Super-Resolution Transformer" (arXiv 2205.04437).
 
@@ -33,8 +55,6 @@ class HAT(Transformer):
         torch.Size([1, 3, 20, 26])
     """
 
-    padding_repeats_edge = False
-
     def __init__(
         self,
         *,
@@ -54,7 +74,7 @@ class HAT(Transformer):
         use_gate: bool = True,
         use_ocab: bool = True,
         drop_path: float = 0.1,
-        upsampler: str = "classical",
+        upsampler: Upsampler = "classical",
         subtract_mean: bool = True,
         mean: float | None = None,
         img_range: float = 1.0,
@@ -63,32 +83,96 @@ class HAT(Transformer):
     ) -> None:
         check_number("drop_path", drop_path, 0, 1)
         factory = Factory(device=device, dtype=dtype)
-        layout = per_group(dim, depths, num_heads)
-        group: dict = {
-            "dim": dim,
-            "window_size": window_size,
-            "shift": shift,
-            "overlap_ratio": overlap_ratio,
-            "mlp_ratio": mlp_ratio,
-            "compress_ratio": compress_ratio,
-            "squeeze_factor": squeeze_factor,
-            "cab_weight": cab_weight,
-            "use_cab": use_cab,
-            "use_gate": use_gate,
-            "use_ocab": use_ocab,
-        }
-        rates = (drop_path * index / max(sum(depths) - 1, 1) for index in range(sum(depths)))
+        self.settings |= per_group(dim, depths, num_heads)
         groups = [
             RHAG(
-                depth=depth,
+                dim,
+                depth=len(rates),
                 num_heads=heads,
-                drop_path=[next(rates) for _ in range(depth)],
-                **group,
+                window_size=window_size,
+                shift=shift,
+                overlap_ratio=overlap_ratio,
+                mlp_ratio=mlp_ratio,
+                compress_ratio=compress_ratio,
+                squeeze_factor=squeeze_factor,
+                cab_weight=cab_weight,
+                use_cab=use_cab,
+                use_gate=use_gate,
+                use_ocab=use_ocab,
+                drop_path=rates,
                 **factory,
             )
-            for depth, heads in zip(depths, layout["num_heads"], strict=True)
+            for rates, heads in zip(drop_path_rates(drop_path, depths), self.settings["num_heads"], strict=True)
         ]
-        frame = {"upsampler": upsampler, "subtract_mean": subtract_mean, "mean": mean, "img_range": img_range}
-        super().__init__(
-            groups, factory, scale=scale, in_chans=in_chans, **layout, **group, drop_path=drop_path, **frame
-        )
+        super().__init__(groups, factory)
+
+
+def _infer(state: State) -> Settings:
+    first = "layers.0.residual_group.blocks.0."
+    frame = infer_frame(state, "layers.{}.residual_group.blocks.{}.", "attn.relative_position_bias_table")
+    dim, window = frame["dim"], frame["window_size"]
+    side = math.isqrt(len(state["layers.0.residual_group.overlap_attn.relative_position_bias_table"]))
+    return frame | {
+        "overlap_ratio": (side + 1 - 2 * window) / window,
+        "mlp_ratio": len(state[first + "mlp.fc1.weight"]) / dim,
+        "compress_ratio": ratio(dim, len(state[first + "conv_block.cab.0.weight"])),
+        "squeeze_factor": ratio(dim, len(state[first + "conv_block.cab.3.attention.1.weight"])),
+        "cab_weight": 0.01,
+        "use_cab": True,
+        "use_gate": True,
+        "use_ocab": True,
+        "drop_path": 0.1,
+    }
+
+
+def _rules(settings: Settings) -> Rules:
+    return [
+        *frame_rules(settings),
+        (r"\.blocks\.", ".residual_group.blocks."),
+        (r"\.overlap\.0\.(attention\.)?", ".residual_group.overlap_attn."),
+        (r"\.attention\.", ".attn."),
+        (r"feed_forward\.", ""),
+        (r"\.cab\.compress\.", ".conv_block.cab.0."),
+        (r"\.cab\.expand\.", ".conv_block.cab.2."),
+        (r"\.cab\.gate\.fc1\.", ".conv_block.cab.3.attention.1."),
+        (r"\.cab\.gate\.fc2\.", ".conv_block.cab.3.attention.3."),
+    ]
+
+
+def _extras(model: HAT) -> dict[str, Tensor]:
+    window = model.settings["window_size"]
+    keys = window + floor(window * model.settings["overlap_ratio"])
+    overlapping = (window - keys + 1) * (window + keys) - offsets(window, keys)
+    return {"relative_position_index_SA": window_index(window), "relative_position_index_OCA": overlapping}
+
+
+def _rearrange(model: HAT, key: str, value: Tensor) -> Tensor:
+    """The official OCA index runs backwards from ``M (S + 1)``, and wraps around where it is negative."""
+    if not key.endswith("overlap.0.attention.bias_table"):
+        return value
+    start = model.settings["window_size"] * (math.isqrt(len(value)) + 1)
+    return value if value.is_meta else value.flip(0).roll(start + 1, 0)
+
+
+def _from_recorded(recorded: Mapping[str, Any], inferred: Settings) -> Settings:
+    if "conv_scale" in recorded and "img_range" not in recorded:
+        raise ValueError("its header is that of HAT-iLN, which has HAT's keys but other norms, and is not supported")
+    shown = ("compress_ratio", "squeeze_factor", "overlap_ratio")
+    return from_recorded(recorded, {"conv_scale": "cab_weight"}, shown) | recorded_shift(recorded, inferred)
+
+
+def _unreadable(settings: Settings) -> list[str]:
+    return unreadable_frame(settings) + ([] if settings["upsampler"] == "classical" else ["upsampler"])
+
+
+HAT.official_layout = Layout(
+    marker="layers.0.residual_group.blocks.0.conv_block.cab.0.weight",
+    infer=_infer,
+    rules=_rules,
+    extras=_extras,
+    extra_keys="^relative_position_index_(SA|OCA)$",
+    matrices=PERCEPTRON_WEIGHTS,
+    rearrange=_rearrange,
+    from_recorded=_from_recorded,
+    unreadable=_unreadable,
+)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from ..layers.layout import Device, Factory, channels_last, to_map
 from ..layers.linear import LinearAttention, SelfAttention
 from ..layers.norms import Gain, InstanceNorm, SpectralConv
 from .base import Model
+from .registry import register_model
 
 MAX_STAGES = 16
 MAX_SIDE = 65_535
@@ -23,6 +24,7 @@ _SLOPE = 0.05
 Size = tuple[int, int]
 
 
+@register_model("LAGAN", variants={"lagan": {}})
 class LAGAN(Model):
     """The generator of "Single Sample Generative Adversarial Network Based on Attention Using Linear Layers".
 
@@ -59,7 +61,7 @@ class LAGAN(Model):
         in_chans: int = 3,
         dim: int = 64,
         sizes: Sequence[Sequence[int]] = ((25, 25), (79, 79), (250, 250)),
-        attention: str = "linear",
+        attention: Literal["linear", "self", "none"] = "linear",
         attention_after: int = 2,
         num_slots: int = 64,
         instance_norm: bool = True,
@@ -75,16 +77,8 @@ class LAGAN(Model):
         check_number("gain", gain, 0, 1000)
         if not isinstance(sizes, Sequence) or not 1 <= len(sizes) <= MAX_STAGES:
             raise ValueError(f"sizes must list a (height, width) for each of 1 to {MAX_STAGES} stages, not {sizes!r}")
-        super().__init__(
-            in_chans=in_chans,
-            dim=dim,
-            sizes=[list(_checked(size)) for size in sizes],
-            attention=attention,
-            attention_after=attention_after,
-            num_slots=num_slots,
-            instance_norm=instance_norm,
-            gain=gain,
-        )
+        self.settings["sizes"] = [list(_checked(size)) for size in sizes]
+        super().__init__(in_chans)
         factory = Factory(device=device, dtype=dtype)
 
         def unit(channels: int, padding: int = 0) -> nn.Module:

@@ -1,6 +1,7 @@
 """The multi-level axial additive network."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +12,13 @@ from ..layers.layout import Device, Factory, channels_last
 from ..layers.mlaw import MLAAB, split_heads
 from ..layers.parts import Stack, conv3x3
 from .network import MAX_DEPTH, Network, Tiling, check_image
+from .registry import Settings, at_each_scale, register_model
 from .upsamplers import in_full_precision
 
+VARIANTS: dict[str, Settings] = {"mlaan": {}, "mlaan-softmax": {"kernel": "softmax"}}
 
+
+@register_model("MLAAN", variants=at_each_scale(VARIANTS))
 class MLAAN(Network):
     """The network of "Lightweight Single Image Super-Resolution with Multi-Level Axial Additive Network".
 
@@ -47,7 +52,7 @@ class MLAAN(Network):
         depth: int = 24,
         num_heads: int | None = None,
         window_size: int = 8,
-        kernel: str = "additive",
+        kernel: Literal["additive", "softmax", "none"] = "additive",
         head_split: Sequence[int] | None = None,
         mlp_ratio: float = 2.0,
         device: Device = None,
@@ -55,17 +60,13 @@ class MLAAN(Network):
     ) -> None:
         check_int("depth", depth, 1, MAX_DEPTH)
         split = split_heads(dim, num_heads, head_split)
-        block: dict = {
-            "dim": dim,
-            "num_heads": sum(split),
-            "window_size": window_size,
-            "kernel": kernel,
-            "head_split": list(split),
-            "mlp_ratio": mlp_ratio,
-        }
-        super().__init__(scale=scale, in_chans=in_chans, depth=depth, **block)
+        self.settings |= {"num_heads": sum(split), "head_split": list(split)}
+        super().__init__(scale, in_chans)
         factory = Factory(device=device, dtype=dtype)
-        blocks = [MLAAB(**block, **factory) for _ in range(depth)]
+        blocks = [
+            MLAAB(dim, window_size=window_size, kernel=kernel, head_split=split, mlp_ratio=mlp_ratio, **factory)
+            for _ in range(depth)
+        ]
         self.head = conv3x3(in_chans, dim, factory)
         self.blocks = Stack(blocks)
         self.tail = conv3x3(dim, in_chans * scale**2, factory)

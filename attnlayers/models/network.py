@@ -1,6 +1,6 @@
-"""What every super-resolution network has in common."""
+"""The small interface through which training, upscaling, scoring and export know a network."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +9,13 @@ from ..checks import check_int
 from ..layers.parts import Stack
 from ..ops import fx_leaf
 from .base import Model
+from .layout import Layout
 
 MAX_SCALE = 16
 MAX_DEPTH = 256
 RGB_MEAN = (0.4488, 0.4371, 0.4040)  # of DIV2K
+
+_DEGRADATION = "_attnlayers_degradation"
 
 
 class Tiling(NamedTuple):
@@ -29,17 +32,13 @@ class Network(Model):
     """A network from (B, ``in_chans``, H, W) in [0, 1] to an image ``scale`` times as high and wide."""
 
     tolerates_bf16 = True  # whether its error in bfloat16 is known to stay below an 8-bit level
-    degradation: dict[str, Any] | None = None
-    """What its training inputs were made by, unless that was bicubic or is unknown: the ``name`` of a recipe's
-    degradation, and the ``settings`` of its table. Saved models keep it, and fine-tuning inherits it."""
+    official_layout: ClassVar[Layout]
 
-    def __init__(self, *, scale: int, in_chans: int, **settings: Any) -> None:
+    def __init__(self, scale: int, in_chans: int) -> None:
         check_int("scale", scale, 1, MAX_SCALE)
-        super().__init__(scale=scale, in_chans=in_chans, **settings)
-
-    @property
-    def scale(self) -> int:
-        return self.settings["scale"]
+        super().__init__(in_chans)
+        self.scale = scale
+        self.scales = [scale]  # a network that has several takes the others as ``forward(image, scale=...)``
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         """Recompute each block in the backward pass, and keep only its input: less memory, more time."""
@@ -66,11 +65,17 @@ def check_image(image: Tensor, in_chans: int) -> None:
         raise ValueError(f"expected floating-point images in [0, 1], not {image.dtype}")
 
 
-def as_network(model: Any, name: object = "this model") -> Network:
-    """The model itself, once it is known to be no generator."""
-    if isinstance(model, Model) and not isinstance(model, Network):
-        raise ValueError(f"{name} is a {type(model).__name__}, which draws samples and does not enlarge images")
-    return model
+def degradation_of(model: nn.Module) -> dict[str, Any] | None:
+    """What made a model's training inputs, unless that was bicubic or is unknown.
+
+    It has the ``name`` of a recipe's degradation, and the ``settings`` of its table. Saved models keep it, and
+    fine-tuning inherits it.
+    """
+    return vars(model).get(_DEGRADATION)
+
+
+def set_degradation(model: nn.Module, degradation: dict[str, Any] | None) -> None:
+    vars(model)[_DEGRADATION] = degradation
 
 
 @fx_leaf

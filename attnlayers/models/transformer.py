@@ -1,7 +1,7 @@
-"""The frame that HAT and ATD share: padding, head, groups of blocks, long skip and tail."""
+"""The frame that the window transformers share: padding, head, groups of blocks, long skip and tail."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, get_args
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,7 @@ from ..ops import fx_leaf
 from .network import MAX_DEPTH, Network, Tiling, check_image, mean_colour
 from .upsamplers import ClassicalUpsampler, in_full_precision
 
-UPSAMPLERS = ("classical", "direct", "residual")
+Upsampler = Literal["classical", "direct", "residual"]
 
 
 def per_group(dim: int, depths: Sequence[int], num_heads: int | Sequence[int] | None) -> dict[str, list[int]]:
@@ -31,16 +31,26 @@ def per_group(dim: int, depths: Sequence[int], num_heads: int | Sequence[int] | 
     return {"depths": list(depths), "num_heads": [default_heads(dim, count) for count in heads]}
 
 
-class Transformer(Network):
-    """``s = conv3x3(image);  out = tail(conv3x3(LN(groups(LN(s)))) + s)``, on the padded, centred image."""
+def drop_path_rates(last: float, depths: Sequence[int]) -> list[list[float]]:
+    """For each block of each group, a rate that rises linearly from zero."""
+    rates = (last * index / max(sum(depths) - 1, 1) for index in range(sum(depths)))
+    return [[next(rates) for _ in range(depth)] for depth in depths]
 
-    padding_repeats_edge: bool
+
+class Transformer(Network):
+    """``s = conv3x3(image);  out = tail(conv3x3(LN(groups(LN(s)))) + s)``, on the padded, centred image.
+
+    It reads the family's ``settings``, and a family may replace `make_conv`, `make_tail` and `pad`.
+    """
+
+    upsamplers: ClassVar[tuple[str, ...]] = get_args(Upsampler)
     added_settings: ClassVar[dict[str, Any]] = {"mean": None}
 
-    def __init__(self, groups: Iterable[nn.Module], factory: Factory, **settings: Any) -> None:
-        super().__init__(**settings)
+    def __init__(self, groups: Iterable[nn.Module], factory: Factory) -> None:
+        settings = self.settings
+        super().__init__(settings["scale"], settings["in_chans"])
         dim, upsampler = settings["dim"], settings["upsampler"]
-        check_choice("upsampler", upsampler, UPSAMPLERS)
+        check_choice("upsampler", upsampler, self.upsamplers)
         check_number("img_range", settings["img_range"], 1e-6)
         check_flags(subtract_mean=settings["subtract_mean"])
         if settings["mean"] is not None:
@@ -51,52 +61,54 @@ class Transformer(Network):
         self.norm_in = LayerNorm2d(dim, **factory)
         self.groups = nn.Sequential(*groups)
         self.norm_out = LayerNorm2d(dim, **factory)
-        self.conv = conv3x3(dim, dim, factory)
-        self.tail: nn.Module
-        if upsampler == "classical":
-            self.tail = ClassicalUpsampler(dim, self.in_chans, self.scale, factory)
-        else:
-            self.tail = conv3x3(dim, self.in_chans * self.scale**2, factory)
+        self.conv = self.make_conv(dim, factory)
+        self.tail = self.make_tail(dim, factory)
+
+    def make_conv(self, dim: int, factory: Factory) -> nn.Module:
+        """What follows the groups, before the long skip."""
+        return conv3x3(dim, dim, factory)
+
+    def make_tail(self, dim: int, factory: Factory) -> nn.Module:
+        if self.settings["upsampler"] == "classical":
+            return ClassicalUpsampler(dim, self.in_chans, self.scale, factory)
+        return conv3x3(dim, self.in_chans * self.scale**2, factory)
+
+    def pad(self, image: Tensor) -> Tensor:
+        """The image, extended at its bottom and right to whole windows."""
+        return _reflect_to_windows(image, self.settings["window_size"])
 
     def tiling(self) -> Tiling:
         dim, window = self.settings["dim"], self.settings["window_size"]
-        floats = int(dim * (20 + 2 * self.settings["mlp_ratio"])) + 10 * self.settings.get("num_tokens", 0)
+        floats = int(dim * (20 + 2 * self.settings["mlp_ratio"]))
         return Tiling(256, window, overlap=32, margin=8, floats_per_pixel=floats + 24 * self.scale**2)
 
     def forward(self, image: Tensor) -> Tensor:
         check_image(image, self.in_chans)
         height, width = image.shape[2], image.shape[3]
         mean = mean_colour(image, self.settings["mean"]) if self.settings["subtract_mean"] else 0.0
-        padded = _pad_to_windows(image, self.settings["window_size"], self.padding_repeats_edge)
+        padded = self.pad(image)
         x = (padded - mean) * self.settings["img_range"]
         shallow = in_full_precision(self.head, channels_last(x, self.in_chans))
         features = self.conv(self.norm_out(self.groups(self.norm_in(shallow)))) + shallow
-        if self.settings["upsampler"] == "classical":
-            out = self.tail(features)
-        else:
+        if self.settings["upsampler"] in ("direct", "residual"):
             out = F.pixel_shuffle(in_full_precision(self.tail, features), self.scale)
+        else:
+            out = self.tail(features)
         if self.settings["upsampler"] == "residual":
             out = out + x
         return (out[..., : height * self.scale, : width * self.scale] / self.settings["img_range"] + mean).contiguous()
 
 
+def whole_windows(image: Tensor, axis: int, window: int) -> Tensor:
+    """The positions along an axis, up to the end of its last window."""
+    return torch.arange((image.shape[axis] + window - 1) // window * window, device=image.device)
+
+
 @fx_leaf
-def _pad_to_windows(image: Tensor, window: int, repeat_edge: bool) -> Tensor:
-    """Mirror the image at its bottom and right, up to whole windows, as the official networks do."""
-    for axis in (2, 3):
-        length = image.shape[axis]
-        positions = torch.arange((length + window - 1) // window * window, device=image.device)
-        image = image.index_select(axis, (_mirror if repeat_edge else _reflect)(positions, length))
-    return image
-
-
-def _mirror(positions: Tensor, length: int) -> Tensor:
-    """Mirror about the edge, so that the last pixel repeats."""
-    folded = positions % positions.new_full((), 2 * length)  # ONNX export takes no symbolic number here
-    return torch.minimum(folded, 2 * length - 1 - folded)
-
-
-def _reflect(positions: Tensor, length: int) -> Tensor:
+def _reflect_to_windows(image: Tensor, window: int) -> Tensor:
     """Reflect about the last pixel; or repeat it, where the image is too small for the official code."""
-    reflected = torch.minimum(positions, 2 * (length - 1) - positions)
-    return torch.where(reflected[-1] >= 0, reflected, positions.clamp(max=length - 1))
+    for axis in (2, 3):
+        positions, last = whole_windows(image, axis, window), image.shape[axis] - 1
+        reflected = torch.minimum(positions, 2 * last - positions)
+        image = image.index_select(axis, torch.where(reflected[-1] >= 0, reflected, positions.clamp(max=last)))
+    return image

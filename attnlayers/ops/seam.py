@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -20,6 +20,7 @@ BACKENDS: dict[str, Callable[[], str | None]] = {
 }
 
 _forced: str | None = None
+_observed: "list[Call] | None" = None
 
 
 class Backend(NamedTuple):
@@ -31,8 +32,15 @@ class Backend(NamedTuple):
     automatic: bool = True  # if not, it runs only when it is forced
 
 
+class Call(NamedTuple):
+    backends: Sequence[Backend]  # these tell the operation
+    arguments: tuple[Any, ...]
+
+
 def choose(backends: Sequence[Backend], x: Tensor, *arguments: Any) -> Backend:
     """The backend for one call of an operation. ``backends`` go from the best to the reference."""
+    if _observed is not None:
+        _observed.append(Call(backends, (x, *arguments)))
     if is_recording():
         return backends[-1]
     for backend in backends:
@@ -45,12 +53,23 @@ def choose(backends: Sequence[Backend], x: Tensor, *arguments: Any) -> Backend:
     return backends[-1]
 
 
+@contextmanager
+def observed_calls() -> Iterator[list[Call]]:
+    """Yield a list that collects each call of an operation inside the block."""
+    global _observed
+    previous, _observed = _observed, []
+    try:
+        yield _observed
+    finally:
+        _observed = previous
+
+
 def forced_backend() -> str | None:
     return _forced
 
 
 @contextmanager
-def attention_backend(name: str) -> Iterator[None]:
+def attention_backend(name: Literal["native", "triton", "sdpa", "eager", "reference"]) -> Iterator[None]:
     """Force one backend inside the block, where otherwise each call gets the best one that can take it.
 
     An operation that has no backend of this name still chooses for itself, and tracers and exporters always record

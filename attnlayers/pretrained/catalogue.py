@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from ..models.variants import VARIANTS
 from .sources import Bundled, HubFile, HubModel, WebFile
 
 
@@ -104,7 +103,11 @@ def list_models(pattern: str = "*", *, pretrained: bool = False) -> list[str]:
         >>> list_models("atd-light-*")
         ['atd-light-x2', 'atd-light-x3', 'atd-light-x4']
     """
-    return [name for name in (CATALOGUE if pretrained else VARIANTS) if fnmatchcase(name, pattern)]
+    if pretrained:
+        return [name for name in CATALOGUE if fnmatchcase(name, pattern)]
+    from ..models.registry import variant_names
+
+    return variant_names(pattern)
 
 
 def published_psnr(model: str, scale: int, set_name: str) -> float | None:

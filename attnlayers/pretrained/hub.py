@@ -4,6 +4,10 @@ import json
 import tempfile
 from pathlib import Path
 
+from torch import nn
+
+from ..fused.stock import stock_class
+from ..models.adapter import as_network
 from ..models.base import Model
 from ..models.network import Network
 from .saved import CONFIG, WEIGHTS, config_of, save_pretrained, to_json
@@ -13,14 +17,14 @@ CARD = "README.md"
 
 
 def push_to_hub(
-    model: Model, repo_id: str, *, private: bool = True, overwrite: bool = False, token: str | None = None
+    model: nn.Module, repo_id: str, *, private: bool = True, overwrite: bool = False, token: str | None = None
 ) -> str:
     """Upload a model's weights, config and model card in one commit, and return that commit's hash.
 
     A card that the repository already has is kept. `from_pretrained` loads the result by ``repo_id``.
 
     Args:
-        model: One of this package's models.
+        model: One of this package's models, or one from `register_model`.
         repo_id: ``owner/name``. The repository is created if need be.
         private: Create it as private; if it exists and is public, nothing is uploaded. Pass False to publish openly.
         overwrite: Replace a model that the repository already has. Otherwise nothing is uploaded to it.
@@ -55,17 +59,20 @@ def upload(folder: Path, repo_id: str, *, private: bool, overwrite: bool, token:
         ).oid
 
 
-def model_card(model: Model, repo_id: str) -> str:
+def model_card(model: nn.Module, repo_id: str) -> str:
     """What the model itself tells. Its training, scores and licence are for its author to add."""
     config = config_of(model)
-    if isinstance(model, Network):
-        title, task, tag = f"{config['architecture']} x{model.scale}", "image-to-image", "super-resolution"
-        purpose = f"enlarges {model.in_chans}-channel images by {model.scale}"
+    if isinstance(model, Network) or not isinstance(model, Model):
+        network = as_network(model)
+        title, task, tag = f"{config['architecture']} x{network.scale}", "image-to-image", "super-resolution"
+        purpose = f"enlarges {network.in_chans}-channel images by {network.scale}"
         usage = "result = al.upscale(net, image)  # a tensor, a NumPy array or a PIL image"
     else:
         title, task, tag = config["architecture"], "unconditional-image-generation", "single-image-gan"
         purpose = f"draws {model.in_chans}-channel images like the one that it learned from"
         usage = "images = net.sample(4, seed=0)"
+    is_ours = stock_class(model).__module__.startswith("attnlayers.")
+    needs = "" if is_ours else f" Loading it needs the code that registers `{config['architecture']}`."
     return f"""---
 library_name: attnlayers
 pipeline_tag: {task}
@@ -75,7 +82,7 @@ tags:
 
 # {title}
 
-A network of {sum(p.numel() for p in model.parameters()):,} parameters that {purpose}.
+A network of {sum(p.numel() for p in model.parameters()):,} parameters that {purpose}.{needs}
 
 ```python
 import attnlayers as al

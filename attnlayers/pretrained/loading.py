@@ -3,40 +3,72 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
+
+from torch import nn
 
 from ..checks import suggest
 from ..extras import require
-from ..models.variants import VARIANTS
+from ..models.adapter import as_network
+from ..models.network import degradation_of, set_degradation
+from ..models.registry import variant_names
 from .catalogue import CATALOGUE
 from .checkpoint_files import read_checkpoint
-from .official.checkpoints import LAYOUTS, load_official
-from .saved import CONFIG, WEIGHTS, load_folder
+from .official import CONFIG_KEY, layout_of, load_described, load_official, official_architectures
+from .saved import CONFIG, WEIGHTS, AnyModule, load_folder
 from .sources import HubModel
 from .spandrel import load_with_spandrel
+
+Source = str | os.PathLike[str]
 
 _CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors")
 
 
+@overload
 def from_pretrained(
-    source: str | os.PathLike[str], /, *, scale: int | None = None, revision: str | None = None, **overrides: Any
-) -> Any:
+    source: Source, /, *, scale: int | None = None, revision: str | None = None, **overrides: Any
+) -> nn.Module: ...
+@overload
+def from_pretrained(
+    source: Source, kind: type[AnyModule], /, *, scale: int | None = None, revision: str | None = None, **overrides: Any
+) -> AnyModule: ...
+def from_pretrained(
+    source: Source,
+    kind: type[nn.Module] = nn.Module,
+    /,
+    *,
+    scale: int | None = None,
+    revision: str | None = None,
+    **overrides: Any,
+) -> nn.Module:
     """A model with trained weights, in eval mode, as float32, on the CPU. Loading never runs stored code.
 
     Args:
         source: A saved model's folder; a name from ``list_models(pretrained=True)``; a Hub id, ``owner/name``; or
-            a checkpoint file of HAT, ATD or CARN or, with the ``spandrel`` extra, of any network that spandrel knows.
+            a checkpoint file of one of our families or, with the ``spandrel`` extra, of any that spandrel knows.
+        kind: The class that it must have, such as `MLAAN`. A type checker then knows the result's type.
         scale: Which scale of a multi-scale checkpoint to use. Left out, it is the largest.
         revision: A Hub repository's branch, tag or commit.
         overrides: Settings that an official file's shapes cannot tell, such as ``category_size``.
+
+    Raises:
+        ValueError: If the name is unknown, or the file is damaged or holds another network than it seems to.
+        OSError: If the file is missing, or cannot be downloaded.
 
     Examples:
         >>> from_pretrained("mlaan-x4").scale
         4
     """
+    model = _find_and_load(source, revision, overrides if scale is None else {**overrides, "scale": scale})
+    if not isinstance(model, kind):
+        raise ValueError(f"{source} is a {type(model).__name__}, not a {kind.__name__}")
+    if scale is not None and (actual := as_network(model, source).scale) != scale:
+        raise ValueError(f"{source}: enlarges by {actual}, not by {scale}")
+    return model
+
+
+def _find_and_load(source: Source, revision: str | None, overrides: dict[str, Any]) -> nn.Module:
     path = Path(source).expanduser()
-    if scale is not None:
-        overrides["scale"] = scale
     if isinstance(source, str) and source in CATALOGUE and not (path / CONFIG).is_file():
         return _load_entry(source, overrides)
     if isinstance(source, str) and _is_hub_id(source):
@@ -46,26 +78,29 @@ def from_pretrained(
     return _load(path, overrides)
 
 
-def _load_entry(name: str, overrides: dict[str, Any]) -> Any:
+def _load_entry(name: str, overrides: dict[str, Any]) -> nn.Module:
     entry = CATALOGUE[name]
     if overrides.setdefault("scale", entry.scale) != entry.scale:
         raise ValueError(f"{name} enlarges by {entry.scale}, not by {overrides['scale']}")
     model = _load(entry.source.fetch(entry.sha256), overrides)
-    if entry.degradation != "bicubic" and model.degradation is None:  # an official file does not say so itself
-        model.degradation = {"name": "real", "settings": {}}
+    if entry.degradation != "bicubic" and degradation_of(model) is None:  # an official file does not say so itself
+        set_degradation(model, {"name": "real", "settings": {}})
     return model
 
 
-def _load(path: Path, overrides: dict[str, Any]) -> Any:
+def _load(path: Path, overrides: dict[str, Any]) -> nn.Module:
     if path.is_dir():
         return load_folder(path, overrides)
     if path.name in (CONFIG, WEIGHTS) and path.with_name(CONFIG).is_file():
         return load_folder(path.parent, overrides)
     checkpoint = read_checkpoint(path)
-    for layout in LAYOUTS:
-        if prefixes := checkpoint.prefixes_of(layout.marker):
-            return load_official(path, layout, checkpoint.network(path, prefixes), checkpoint.recorded, overrides)
-    require("spandrel", f"{path} is no checkpoint of HAT, ATD or CARN, and reading other networks")
+    if prefixes := checkpoint.prefixes_of(CONFIG_KEY):
+        return load_described(path, checkpoint.network(path, prefixes), overrides)
+    for architecture in official_architectures():
+        layout = layout_of(architecture.kind)
+        if (prefixes := checkpoint.prefixes_of(layout.marker)) and not any(map(checkpoint.prefixes_of, layout.unless)):
+            return load_official(path, architecture, checkpoint.network(path, prefixes), checkpoint.recorded, overrides)
+    require("spandrel", f"{path} is of none of our families, and reading other networks")
     return load_with_spandrel(path, checkpoint, overrides)
 
 
@@ -76,7 +111,7 @@ def _is_hub_id(name: str) -> bool:
 
 
 def _not_found(name: str) -> Exception:
-    if name in VARIANTS:
+    if name in variant_names():
         return ValueError(
             f"no weights are published for {name!r}; pass a checkpoint file, or one of {', '.join(CATALOGUE)}"
         )

@@ -5,16 +5,18 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..checks import check_choice
 from ..fused.stock import stock_class
-from ..models.base import Model
-from ..models.variants import ARCHITECTURES, model_class
+from ..models.network import degradation_of, set_degradation
+from ..models.registry import Architecture, architecture_named, architecture_of, settings_of, with_lists
 from ..storage import atomic
 from .tensors import check_tensors, read_safetensors, write_safetensors
 
@@ -23,27 +25,30 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 _CONFIG_KEYS = ["format_version", "architecture", "settings"]
 
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
-def save_pretrained(model: Model, folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None) -> None:
+
+def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None) -> None:
     """Save a model where `from_pretrained` can load it, replacing an attnlayers model that is already there.
 
     Args:
-        model: One of this package's models, compiled or not.
+        model: One of this package's models or one from `register_model`, compiled or not.
         folder: Created if need be.
         dtype: Store the weights in this precision; ``torch.float16`` halves the file.
 
     Raises:
+        ValueError: If the model's class is not registered, or its settings would not build it again.
         FileExistsError: If the folder has another program's ``config.json`` or ``model.safetensors``.
     """
     model = getattr(model, "_orig_mod", model)
     config = config_of(model)
-    weights = {key: value.to("cpu", dtype) for key, value in model.state_dict().items()}
+    weights = {key: x.to("cpu", dtype if x.is_floating_point() else None) for key, x in model.state_dict().items()}
     # What cannot be loaded again must not replace what can.
     check_tensors("the model to save", weights, empty_model("the model to save", config).state_dict())
     folder = Path(folder).expanduser()
     replace = _holds_our_model(folder)
     header = {"format": "pt"}
-    if degradation := getattr(model, "degradation", None):
+    if degradation := degradation_of(model):
         header["degradation"] = json.dumps(degradation)
     # The config gets its name first, so that a folder is never left with weights that look like a stranger's.
     with atomic(folder / WEIGHTS, replace) as weights_path, atomic(folder / CONFIG, replace) as config_path:
@@ -64,32 +69,51 @@ def _holds_our_model(folder: Path) -> bool:
 
 
 def to_json(settings: Mapping[str, Any]) -> str:
-    return json.dumps(settings, indent=2, default=lambda number: number.item())  # NumPy's, as a sweep makes them
+    def plain_number(value: object) -> object:
+        if not isinstance(value, np.generic):  # which a sweep makes
+            raise TypeError(f"{value!r} is not JSON")
+        return value.item()
+
+    return json.dumps(settings, indent=2, default=plain_number)
 
 
-def load_folder(folder: Path, overrides: Mapping[str, Any]) -> Any:
+def load_folder(folder: Path, overrides: Mapping[str, Any]) -> nn.Module:
     path = folder / CONFIG
     if not path.is_file():
-        hint = f"; did you mean {folder / 'model'}?" * (folder / "model" / CONFIG).is_file()
+        hint = f"; did you mean {folder / 'model'}?" if (folder / "model" / CONFIG).is_file() else ""
         raise FileNotFoundError(f"{folder}: not a saved model, since it has no {CONFIG}{hint}")
     try:
         config = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path}: not valid JSON ({error})") from None
-    model = empty_model(path, config)
-    if overrides:
-        model = empty_model(folder, config | {"settings": overridden(folder, model.settings, overrides)})
+    model = empty_model(path, config, overrides)
     weights, header = read_safetensors(folder / WEIGHTS)
     if "degradation" in header:
-        model.degradation = json.loads(header["degradation"])
+        set_degradation(model, json.loads(header["degradation"]))
     return fill(model, folder / WEIGHTS, weights)
 
 
-def config_of(model: Model) -> dict[str, Any]:
-    architecture = stock_class(model).__name__
-    if architecture not in ARCHITECTURES:
-        raise ValueError(f"cannot save a {architecture}, only {', '.join(ARCHITECTURES)}; use its state_dict()")
-    return make_config(architecture, model.settings)
+def is_registered(model: nn.Module) -> bool:
+    return settings_of(model) is not None
+
+
+def config_of(model: nn.Module) -> dict[str, Any]:
+    kind, settings = stock_class(model), settings_of(model)
+    if settings is None or (architecture := architecture_of(kind)) is None:
+        raise ValueError(
+            f"cannot save a {kind.__name__}; decorate its class with @al.register_model, or use its state_dict()"
+        )
+    saved, defaults = {}, architecture.defaults()
+    for key, value in settings.items():
+        try:
+            is_faithful = json.loads(to_json({key: value})) == {key: value}
+        except TypeError:
+            is_faithful = False
+        if is_faithful:
+            saved[key] = value
+        elif key not in defaults or with_lists(defaults[key]) != value:  # a default comes back by itself
+            raise ValueError(f"cannot save the setting {key}={value!r}; use numbers, strings, booleans and lists")
+    return make_config(architecture.name, saved)
 
 
 def make_config(architecture: str, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,33 +121,64 @@ def make_config(architecture: str, settings: Mapping[str, Any]) -> dict[str, Any
 
 
 def overridden(source: object, settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of stored weights, with the caller's changes."""
-    scales = settings.get("scales", [settings.get("scale")])
-    if "scale" in settings and overrides.get("scale", scales[0]) not in scales:
+    """The settings of stored weights, with the caller's changes. A scale that is no setting is left to the caller."""
+    if "scale" not in settings:
+        return {**settings, **{key: value for key, value in overrides.items() if key != "scale"}}
+    scales = settings.get("scales") or [settings["scale"]]
+    if "scale" in overrides and overrides["scale"] not in scales:
         raise ValueError(f"{source}: enlarges by {' or '.join(map(str, scales))}, not by {overrides['scale']}")
     return {**settings, **overrides}
 
 
-def empty_model(source: object, config: Any) -> Any:
-    """The model that a config describes, without weights. No setting is left to a default."""
+def empty_model(source: object, config: Any, overrides: Mapping[str, Any] | None = None) -> nn.Module:
+    """The model that a config describes, still without its weights."""
     try:
         if not isinstance(config, dict) or not isinstance(config.get("settings"), dict):
             raise ValueError("not the config of an attnlayers model")
         if (version := config.get("format_version")) != FORMAT_VERSION:
             raise ValueError(f"has format version {version!r}, not {FORMAT_VERSION}; upgrade attnlayers")
         _check_keys("key", config, _CONFIG_KEYS)
-        kind = model_class(config["architecture"])
-        settings = kind.added_settings | config["settings"]
-        _check_keys("setting", settings, kind.setting_names())
-        return kind(**settings, device="meta")
+        architecture, settings = architecture_named(config["architecture"]), config["settings"]
+        if (added := _added_settings(architecture.kind)) is not None:
+            settings = added | settings
+            _check_keys("setting", settings, list(architecture.defaults()))
     except ValueError as error:
+        raise ValueError(f"{source}: {error}") from None
+    settings = overridden(source, settings, overrides or {})
+    try:
+        return _build_empty(architecture, settings)
+    except (ValueError, TypeError) as error:
         raise ValueError(f"{source}: {error}") from None
 
 
-def fill(model: Model, source: object, weights: Mapping[str, Tensor]) -> Any:
+def _added_settings(kind: type) -> dict[str, Any] | None:
+    """A class does not inherit them from a base that is registered itself, and so has other settings."""
+    own = [kind, *takewhile(lambda base: architecture_of(base) is None, kind.__mro__[1:])]
+    return next((vars(each)["added_settings"] for each in own if "added_settings" in vars(each)), None)
+
+
+def _build_empty(architecture: Architecture, settings: Mapping[str, Any]) -> nn.Module:
+    """With no memory for its tensors, if it takes a device and all of them will come from the file."""
+    if "device" in architecture.parameters:
+        model = architecture.build({**settings, "device": "meta"})
+        loose = (x for part in model.modules() for x in vars(part).values() if isinstance(x, Tensor))
+        is_shared = len(list(model.parameters())) < len(list(model.named_parameters(remove_duplicate=False)))
+        if (
+            not is_shared
+            and not any(True for _ in loose)
+            and dict(model.named_buffers()).keys() <= model.state_dict().keys()
+        ):
+            return model
+    with torch.random.fork_rng([]):
+        return architecture.build(settings)
+
+
+def fill(model: AnyModule, source: object, weights: Mapping[str, Tensor]) -> AnyModule:
     """Give an empty model its weights, strictly, as float32 and in eval mode."""
-    check_tensors(source, weights, model.state_dict())
-    model.load_state_dict({key: value.float().contiguous() for key, value in weights.items()}, assign=True)
+    expected = model.state_dict()
+    check_tensors(source, weights, expected)
+    state = {key: x.float().contiguous() if x.is_floating_point() else x for key, x in weights.items()}
+    model.load_state_dict(state, assign=any(x.is_meta for x in expected.values()))
     return model.eval()
 
 

@@ -1,36 +1,38 @@
-"""Networks of other families, which the spandrel package builds from tensors that we have read."""
+"""spandrel in both directions: it builds other families' networks for us, and we build ours for it."""
 
 import inspect
 import math
 import re
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..models.footprint import peak_floats
-from ..models.network import Network, Tiling, check_image
+from ..extras import require
+from ..models.adapter import Foreign, as_network
+from ..models.layout import State
+from ..models.network import Tiling, check_image
+from ..models.registry import Architecture
 from .checkpoint_files import Checkpoint
+from .official import CONFIG_KEY, layout_of, load_described, load_official, official_architectures
 
+_SPANDREL_ID = "attnlayers"
+_RARELY_TILED = 2048  # for networks whose results spandrel knows to depend on the whole image
 _MAX_PREFIXES = 200
 _TRAINING_ONLY = re.compile("drop|checkpoint|img_size")
-_WINDOWS = 32  # a multiple of every common window size
-_PROBE_SIDE = 64
-_ALLOCATOR_WASTE = 3  # with the buffers inside PyTorch's operations, which a probe does not see
 
 
-class SpandrelNetwork(Network):
+class SpandrelNetwork(Foreign):
     """A network of spandrel's, with the interface of ours. Its results are spandrel's, and so clamped to [0, 1]."""
 
-    tolerates_bf16 = False
-
     def __init__(self, descriptor: Any) -> None:
-        super().__init__(scale=descriptor.scale, in_chans=descriptor.input_channels, name=descriptor.architecture.name)
-        self.descriptor = descriptor
-        self.network = descriptor.model
+        needs = descriptor.size_requirements
+        super().__init__(
+            descriptor.model, descriptor.scale, descriptor.input_channels, needs.multiple_of, needs.minimum
+        )
+        self.descriptor, self.settings = descriptor, {"name": descriptor.architecture.name}
 
     def forward(self, image: Tensor) -> Tensor:
         check_image(image, self.in_chans)
@@ -39,16 +41,53 @@ class SpandrelNetwork(Network):
         return torch.cat([call(self.descriptor, each) for each in image.split(1)])
 
     def tiling(self) -> Tiling:
-        needs = self.descriptor.size_requirements
-        tile = 256 if self.descriptor.tiling.name == "SUPPORTED" else 2048
-        multiple = math.lcm(_WINDOWS, needs.multiple_of)
-        return Tiling(max(tile, needs.minimum), multiple, overlap=32, margin=8, floats_per_pixel=self._floats_per_pixel)
+        usual = super().tiling()
+        return usual if self.descriptor.tiling.name == "SUPPORTED" else usual._replace(tile=_RARELY_TILED)
 
-    @cached_property
-    def _floats_per_pixel(self) -> int:
-        side = max(_PROBE_SIDE, self.descriptor.size_requirements.minimum)
-        image = next(self.parameters()).new_zeros(1, self.in_chans, side, side)
-        return math.ceil(_ALLOCATOR_WASTE * peak_floats(self, image) / side**2)
+
+def register_with_spandrel() -> None:
+    """Teach spandrel, and so ComfyUI, to open the files that ``attnlayers export --format official`` writes.
+
+    This adds MLAAN, CARN and each model from `register_model`. spandrel knows our other families by itself.
+    Calling it again does nothing.
+
+    Raises:
+        ModuleNotFoundError: Without the ``spandrel`` extra.
+    """
+    require("spandrel", "register_with_spandrel")
+    import spandrel
+
+    def official(state: State) -> Architecture | None:
+        unknown_there = (each for each in official_architectures() if not layout_of(each.kind).has_other_readers)
+        return next((each for each in unknown_there if layout_of(each.kind).marker in state), None)
+
+    class Ours(spandrel.Architecture):
+        def load(self, state_dict: State) -> Any:
+            if CONFIG_KEY not in state_dict and (architecture := official(state_dict)):
+                model = load_official("the file", architecture, state_dict, {}, {})
+            else:
+                model = load_described("the file", state_dict, {})
+            network = as_network(model)
+            return spandrel.ImageModelDescriptor(
+                model,
+                model.state_dict(),
+                architecture=self,
+                purpose="SR" if network.scale > 1 else "Restoration",
+                tags=[type(model).__name__],
+                supports_half=False,
+                supports_bfloat16=False,  # as weights, it bands smooth gradients
+                scale=network.scale,
+                input_channels=network.in_chans,
+                output_channels=network.in_chans,
+                size_requirements=spandrel.SizeRequirements(
+                    getattr(network, "smallest", 0), getattr(network, "multiple", 1)
+                ),
+            )
+
+    if _SPANDREL_ID not in spandrel.MAIN_REGISTRY:
+        ours = Ours(id=_SPANDREL_ID, detect=lambda state: CONFIG_KEY in state or official(state) is not None)
+        earlier = tuple(each.architecture.id for each in spandrel.MAIN_REGISTRY)  # some of which claim common keys
+        spandrel.MAIN_REGISTRY.add(spandrel.ArchSupport.from_architecture(ours, before=earlier))
 
 
 def load_with_spandrel(path: Path, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> SpandrelNetwork:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
@@ -21,7 +22,9 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
-    path.write_bytes(save({key: value.detach().cpu().contiguous() for key, value in tensors.items()}, metadata))
+    """Each as a copy of its own, because the format cannot hold tied weights."""
+    copies = {key: x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for key, x in tensors.items()}
+    path.write_bytes(save(copies, metadata))
 
 
 def check_tensors(source: object, found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
@@ -36,7 +39,7 @@ def check_tensors(source: object, found: Mapping[str, Tensor], expected: Mapping
         if value.shape != expected[key].shape:
             shapes = f"{tuple(value.shape)}, not {tuple(expected[key].shape)}"
             raise ValueError(f"{source}: does not fit the network: {key!r} has shape {shapes}")
-        if not value.is_floating_point():
+        if expected[key].is_floating_point() and not value.is_floating_point():
             raise ValueError(f"{source}: {key!r} holds {value.dtype}, not floating-point weights")
         if not value.float().isfinite().all():
             raise ValueError(f"{source}: {key!r} holds NaN or infinite values")

@@ -18,9 +18,9 @@ Item = TypeVar("Item")
 class Reporter(ExitStack):
     """Only the main process's reporter prints or writes."""
 
-    def __init__(self, main: bool) -> None:
+    def __init__(self, main: bool, quiet: bool = False) -> None:
         super().__init__()
-        self.console = console(quiet=not main)
+        self.main, self.console = main, console(quiet=quiet or not main)
         self.bar = progress_bar(self.console)
         self.board: SummaryWriter | None = None
         self.losses: list[float] = []
@@ -35,7 +35,7 @@ class Reporter(ExitStack):
 
     def start(self, record: Record, out: Path) -> None:
         self.task = self.bar.add_task("starting", completed=record.step, total=record.steps)
-        if not self.console.quiet:
+        if self.main:
             self.enter_context(self.bar)
             self.board = self.enter_context(SummaryWriter(str(out / "tensorboard"), purge_step=record.step + 1))
 

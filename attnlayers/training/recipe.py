@@ -1,7 +1,8 @@
 """Finding recipes and reading them strictly from TOML."""
 
+import os
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -19,11 +20,14 @@ def shipped_recipes() -> dict[str, Path]:
     return {path.relative_to(root).with_suffix("").as_posix(): path for path in sorted(root.rglob("*.toml"))}
 
 
-def load_recipe(name: str, overrides: Sequence[str] = ()) -> SuperresRecipe | GanRecipe:
-    """Read a file or a shipped recipe, and apply overrides of the form ``data.batch=8``."""
+def load_recipe(name: str, overrides: Mapping[str, Any] | None = None) -> SuperresRecipe | GanRecipe:
+    """Read a file or a shipped recipe, and apply overrides such as ``{"data.batch": 8}``."""
     table = _read(_locate(name, Path()), ())
-    for override in overrides:
-        table = _merge(table, _parse_override(override))
+    for key, value in (overrides or {}).items():
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        table = _merge(table, value)
     schema = schema_of(table)
     try:
         _check_keys(table, schema)
@@ -66,17 +70,18 @@ def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _parse_override(text: str) -> dict[str, Any]:
-    key, equals, raw = (part.strip() for part in text.partition("="))
-    if not key or not equals:
-        raise ValueError(f"--set takes key=value, not {text!r}")
-    try:
-        value = tomllib.loads(f"value = {raw}")["value"]
-    except tomllib.TOMLDecodeError:
-        value = raw  # the shell has taken a string's quotes
-    for part in reversed(key.split(".")):
-        value = {part: value}
-    return value
+def parse_overrides(texts: Iterable[str]) -> dict[str, Any]:
+    """From the command line's ``data.batch=8``, whose values are TOML."""
+    overrides = {}
+    for text in texts:
+        key, equals, raw = (part.strip() for part in text.partition("="))
+        if not key or not equals:
+            raise ValueError(f"--set takes key=value, not {text!r}")
+        try:
+            overrides[key] = tomllib.loads(f"value = {raw}")["value"]
+        except tomllib.TOMLDecodeError:
+            overrides[key] = raw  # the shell has taken a string's quotes
+    return overrides
 
 
 def _tables(schema: type[Table]) -> dict[str, type[Table]]:
@@ -105,8 +110,10 @@ def _check_choices(table: dict[str, Any], schema: type[Table], prefix: str = "")
         if isinstance(table.get(name), dict):
             _check_choices(table[name], inner, f"{prefix}{name}.")
     for field in msgspec.structs.fields(schema):
-        for kind in (field.type, *get_args(field.type)):
+        kinds = (field.type, *get_args(field.type))
+        is_table_of_choices = any(get_origin(kind) is dict for kind in kinds)
+        for kind in kinds:
             if get_origin(kind) is Literal and field.name in table:
                 value = table[field.name]
-                for each in value if get_origin(field.type) is dict and isinstance(value, dict) else [value]:
+                for each in value if is_table_of_choices and isinstance(value, dict) else [value]:
                     check_choice(prefix + field.name, each, get_args(kind))

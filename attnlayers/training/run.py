@@ -64,7 +64,9 @@ class Run(Generic[AnyRecipe]):
     def bind(self, fingerprint: str) -> None:
         """Tie the run to its images, unless it has already learned from others."""
         if self.record.step and self.record.images != fingerprint:
-            raise ValueError(f"{self.out}: holds a run on other images or labels; choose another --out")
+            raise ValueError(
+                f"{self.out}: holds a run on other images or labels, or of another loss; choose another --out"
+            )
         self.record.images = fingerprint
 
     @contextmanager

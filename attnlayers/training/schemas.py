@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta
@@ -13,7 +13,8 @@ Fraction = Annotated[float, Meta(ge=0, le=1)]
 BelowOne = Annotated[float, Meta(ge=0, lt=1)]
 Weight = Annotated[float, Meta(ge=0, le=1e9)]
 Seed = Annotated[int, Meta(ge=0, lt=2**32)]
-Loss = Literal["l1", "l2"]
+LossName = Literal["l1", "l2", "charbonnier", "fourier", "perceptual", "adversarial"]
+Loss = LossName | dict[LossName, Weight]
 Resampling = Literal["bicubic", "box", "bilinear", "lanczos", "aliased"]
 Quality = Annotated[int, Meta(ge=1, le=100)]
 Sigma = Annotated[float, Meta(ge=0.01, le=4)]
@@ -31,9 +32,14 @@ class Data(Table, frozen=True):
     draws: Count = 1
     prefer: Literal["detail", "edges"] = "detail"
     permute_colours: bool = False
-    degradation: Literal["bicubic", "real"] | None = None  # left open, the run settles it
+    degradation: Literal["bicubic", "real", "noise", "jpeg"] | None = None  # left open, the run settles it
     scales: tuple[Count, ...] = ()
     skip_small: bool = False
+
+
+def _check_range(lowest: float, highest: float) -> None:
+    if lowest > highest:
+        raise ValueError(f"the range [{lowest}, {highest}] must name its lower end first")
 
 
 class RealMix(Table, frozen=True):
@@ -47,6 +53,7 @@ class RealMix(Table, frozen=True):
     noise: Fraction = 0.12
     noise_level: tuple[Level, Level] = (1.0, 10.0)  # the deviation, of 255
     grain: Fraction = 0.4  # of the noisy inputs
+    grey_noise: Fraction = 0.5  # of the noisy inputs
     jpeg: Fraction = 0.38
     jpeg_quality: Annotated[tuple[tuple[Quality, Quality], ...], Meta(min_length=1)] = ((40, 90), (80, 100))
     jpeg_subsampling: Fraction = 0.67  # of the JPEG inputs
@@ -59,8 +66,50 @@ class RealMix(Table, frozen=True):
         if self.jpeg + self.webp > 1:
             raise ValueError("jpeg and webp are shares of the same inputs, so their sum cannot be above 1")
         for lowest, highest in (self.blur_sigma, self.noise_level, *self.jpeg_quality, self.webp_quality):
-            if lowest > highest:
-                raise ValueError(f"the range [{lowest}, {highest}] must name its lower end first")
+            _check_range(lowest, highest)
+
+    def as_mix(self) -> "RealMix":
+        return self
+
+
+_NO_FAULT = RealMix(resampling={"bicubic": 1}, blur=0, noise=0, grain=0, grey_noise=0, jpeg=0, webp=0)
+
+
+class Noise(Table, frozen=True):
+    """The ``noise`` degradation: white Gaussian noise, with a deviation from this range, of 255."""
+
+    level: tuple[Level, Level] = (25.0, 25.0)
+
+    def __post_init__(self) -> None:
+        _check_range(*self.level)
+
+    def as_mix(self) -> RealMix:
+        return msgspec.structs.replace(_NO_FAULT, noise=1, noise_level=self.level)
+
+
+class Jpeg(Table, frozen=True):
+    """The ``jpeg`` degradation: compression with 4:2:0 chroma, at a quality from this range."""
+
+    quality: tuple[Quality, Quality] = (10, 90)
+
+    def __post_init__(self) -> None:
+        _check_range(*self.quality)
+
+    def as_mix(self) -> RealMix:
+        return msgspec.structs.replace(_NO_FAULT, jpeg=1, jpeg_quality=(self.quality,), jpeg_subsampling=1)
+
+
+DEGRADATIONS: dict[str, type[RealMix] | type[Noise] | type[Jpeg]] = {"real": RealMix, "noise": Noise, "jpeg": Jpeg}
+"""Those that have a table, which has the same name in a recipe."""
+
+
+class PerceptualLoss(Table, frozen=True):
+    model: str = "vgg16.tv_in1k"  # of timm
+
+
+class DiscriminatorSettings(Table, frozen=True):
+    width: Annotated[int, Meta(ge=1, le=512)] = 64
+    lr: Positive = 1e-4
 
 
 class Distillation(Table, frozen=True):
@@ -104,7 +153,13 @@ class Finish(Table, frozen=True):
 
 class Phase(Table, frozen=True):
     data: Data
-    loss: Loss
+    loss: dict[str, float]  # the weight of each loss that counts
+
+
+def _weights(loss: Loss) -> dict[str, float]:
+    """In one order, so that the rounding of their sum does not depend on how a recipe lists them."""
+    table = {loss: 1.0} if isinstance(loss, str) else loss
+    return {name: table[name] for name in get_args(LossName) if table.get(name)}
 
 
 class SuperresRecipe(Table, frozen=True):
@@ -125,8 +180,13 @@ class SuperresRecipe(Table, frozen=True):
     accumulate: Count = 1
     workers: Annotated[int, Meta(ge=0, le=256)] | None = None
     validate_every: Count = 1000
+    keep: Literal["best", "last"] | None = None
     data: Data = Data()
     real: RealMix | None = None
+    noise: Noise | None = None
+    jpeg: Jpeg | None = None
+    perceptual: PerceptualLoss = PerceptualLoss()
+    discriminator: DiscriminatorSettings = DiscriminatorSettings()
     distillation: Distillation = Distillation()
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
@@ -135,12 +195,13 @@ class SuperresRecipe(Table, frozen=True):
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.minutes is None):
             raise ValueError("give either steps or minutes")
-        if not self.model and not self.init:
-            raise ValueError("give a model, or init to start from")
+        if not all(phase.loss for _, phase in self.phases()):
+            raise ValueError("the loss needs a weight above 0")
         if self.teacher is None and self.distillation != Distillation():
             raise ValueError("the table 'distillation' needs a teacher")
-        if self.data.degradation != "real" and self.real is not None:
-            raise ValueError("the table 'real' needs data.degradation = \"real\"")
+        for name in DEGRADATIONS:
+            if getattr(self, name) is not None and self.data.degradation != name:
+                raise ValueError(f'the table {name!r} needs data.degradation = "{name}"')
         if (self.distillation.crop or math.inf) < self.largest_patch:
             raise ValueError(f"distillation.crop is smaller than a patch of {self.largest_patch} pixels")
 
@@ -151,16 +212,38 @@ class SuperresRecipe(Table, frozen=True):
     @property
     def mix(self) -> RealMix | None:
         """The mix of faults in the inputs, or None for the plain bicubic reduction."""
-        return (self.real or RealMix()) if self.data.degradation == "real" else None
+        return None if self._table is None else self._table.as_mix()
 
-    def settled(self, mix: RealMix | None, inherit: bool = True) -> "SuperresRecipe":
-        """This recipe, with whatever it leaves open about its degradation taken from an earlier training's ``mix``.
+    @property
+    def degradation(self) -> dict[str, Any] | None:
+        """As a saved model records it."""
+        table = self._table
+        return None if table is None else {"name": self.data.degradation, "settings": msgspec.to_builtins(table)}
 
-        Without ``inherit``, the mix applies only where the recipe itself asks for the real degradation.
+    @property
+    def _table(self) -> RealMix | Noise | Jpeg | None:
+        name = str(self.data.degradation)
+        return (getattr(self, name) or DEGRADATIONS[name]()) if name in DEGRADATIONS else None
+
+    def settled(self, earlier: Mapping[str, Any] | None, inherit: bool = True) -> "SuperresRecipe":
+        """This recipe, with whatever it leaves open about its `degradation` taken from an earlier training's.
+
+        Without ``inherit``, the earlier settings apply only if the recipe itself names that degradation.
         """
-        name = self.data.degradation or ("real" if mix and inherit else "bicubic")
-        real = (self.real or mix or RealMix()) if name == "real" else None
-        return msgspec.structs.replace(self, data=msgspec.structs.replace(self.data, degradation=name), real=real)
+        name = self.data.degradation or (earlier["name"] if earlier and inherit else "bicubic")
+        changes: dict[str, Any] = {"data": msgspec.structs.replace(self.data, degradation=name)}
+        if name in DEGRADATIONS and getattr(self, name) is None:
+            settings = earlier["settings"] if earlier and earlier["name"] == name else {}
+            changes[name] = msgspec.convert(settings, DEGRADATIONS[name])
+        return msgspec.structs.replace(self, **changes)
+
+    def uses(self, loss: LossName) -> bool:
+        return any(loss in phase.loss for _, phase in self.phases())
+
+    @property
+    def keeps_last(self) -> bool:
+        """These two losses lower PSNR on purpose, so the best score would keep the starting weights."""
+        return self.keep == "last" if self.keep else self.uses("perceptual") or self.uses("adversarial")
 
     def phases(self) -> list[tuple[float, Phase]]:
         """Each phase that takes place, in order, with its fraction of the steps."""
@@ -169,8 +252,8 @@ class SuperresRecipe(Table, frozen=True):
             self.data, patch=end.patch or self.data.patch, batch=end.batch or self.data.batch
         )
         both = [
-            (1 - end.fraction, Phase(data=self.data, loss=self.loss)),
-            (end.fraction, Phase(data=data, loss=end.loss or self.loss)),
+            (1 - end.fraction, Phase(data=self.data, loss=_weights(self.loss))),
+            (end.fraction, Phase(data=data, loss=_weights(end.loss or self.loss))),
         ]
         return [(fraction, phase) for fraction, phase in both if fraction > 0]
 

@@ -58,3 +58,12 @@ def test_integers_are_scaled_and_batches_are_averaged(score):
 def test_values_on_another_scale_are_refused(measure, wrong):
     with pytest.raises(ValueError, match="float"):
         measure(wrong, torch.rand(3, 16, 16))
+
+
+def test_rgb_scores_equal_scikit_images():
+    truth = data.astronaut()[:60, 100:180]
+    output = np.roll(truth, 1, 0)
+    x, y = (torch.tensor(image).permute(2, 0, 1) for image in (output, truth))
+    options = {"channel_axis": 2, "gaussian_weights": True, "use_sample_covariance": False}
+    assert psnr(x, y, rgb=True) == pytest.approx(metrics.peak_signal_noise_ratio(truth, output))
+    assert ssim(x, y, rgb=True) == pytest.approx(metrics.structural_similarity(truth, output, **options))

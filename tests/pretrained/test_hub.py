@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import attnlayers as al
 from attnlayers.pretrained.catalogue import CATALOGUE
-from attnlayers.pretrained.official.checkpoints import export_official
+from attnlayers.pretrained.official import export_official
 from attnlayers.pretrained.sources import HubModel, WebFile
 
 from ..helpers import run, small

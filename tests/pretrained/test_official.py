@@ -12,7 +12,6 @@ from spandrel.architectures.HAT import HAT
 from torch.testing import assert_close
 
 import attnlayers as al
-from attnlayers.pretrained.official.carn import CARN
 
 from ..helpers import randomise, run, small
 
@@ -111,7 +110,7 @@ def test_wrappers_and_prefixes(tmp_path):
 @pytest.mark.parametrize("name", ["carn-x4", "carn-m-x4"])
 def test_carn_settings_are_inferred(name, settings, tmp_path):
     model = small(name, **settings)
-    state = CARN.weights(model) | CARN.extras(model)
+    state = model.official_layout.weights(model) | model.official_layout.extras(model)
     assert ("upsample.up.body.0.weight" if settings else "upsample.up4.body.3.weight") in state
     assert ("b3.b3.body.2.weight" in state) == (name == "carn-x4")
     loaded = al.from_pretrained(saved(tmp_path, state))
@@ -171,7 +170,7 @@ def test_pickled_code_is_never_run(tmp_path):
         ("hat-x2", {"mean": 0.5}, "mean=0.5"),
         ("hat-x2", {"upsampler": "direct"}, "upsampler='direct'"),
         ("hat-x2", {"scale": 6}, "scale=6"),
-        ("mlaan-x2", {}, "only HAT and ATD"),
+        ("lagan", {}, "does not enlarge"),
     ],
 )
 def test_export_refuses_what_the_layout_cannot_carry(name, settings, named, tmp_path):

@@ -148,7 +148,7 @@ def test_the_catalogue_states_each_models_size(name):
 @pytest.mark.parametrize(
     ("code", "absent"),
     [
-        ("import attnlayers.cli; attnlayers.list_models()", "torch numpy"),
+        ("import attnlayers.cli; attnlayers.list_models(pretrained=True)", "torch numpy"),
         ("import attnlayers as al; al.MLAW(8); al.ATDBlock(8)", "timm pyvips typer accelerate safetensors"),
         ("import attnlayers as al; al.from_pretrained('mlaan-x4')", "timm pyvips huggingface_hub torch._dynamo"),
     ],

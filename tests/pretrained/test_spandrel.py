@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from spandrel.architectures.Compact import Compact
 from spandrel.architectures.ESRGAN import ESRGAN
 from spandrel.architectures.NAFNet import NAFNet
-from spandrel.architectures.SwinIR import SwinIR
+from spandrel.architectures.Swin2SR import Swin2SR
 from torch.testing import assert_close
 
 import attnlayers as al
@@ -23,7 +23,7 @@ SWIN = {"embed_dim": 12, "depths": [2, 2], "num_heads": [2, 2], "window_size": 8
 PEERS = {
     "convolutions": (lambda: Compact(num_feat=8, num_conv=2, upscale=2), 4),
     "dense blocks": (lambda: ESRGAN(num_filters=8, num_blocks=2, scale=2), 6),
-    "tokens": (lambda: SwinIR(**SWIN, upsampler="pixelshuffledirect"), 2),
+    "tokens": (lambda: Swin2SR(**SWIN, upsampler="pixelshuffledirect"), 2),
     "u-net": (lambda: NAFNet(width=8, middle_blk_num=3, enc_blk_nums=[1], dec_blk_nums=[1]), 3),
 }
 
@@ -78,7 +78,7 @@ def test_what_cannot_be_done_gets_one_line(tmp_path, monkeypatch):
     for arguments, message in [
         (["eval", file, tmp_path, "--scale", 4], "enlarges by 2, not by 4"),
         (["train", "finetune", "--data", tmp_path / "in", "--out", tmp_path / "run", f"--set=init={file}"], "teacher"),
-        (["export", file, "--format", "onnx", "-o", tmp_path / "net.onnx"], "SpandrelNetwork"),
+        (["export", file, "--format", "official", "-o", tmp_path / "net.pth"], "SpandrelNetwork"),
     ]:
         result = run(*arguments)
         assert (result.code, result.err.count("\n"), message in result.err) == (1, 1, True)

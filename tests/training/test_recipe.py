@@ -1,6 +1,6 @@
 import pytest
 
-from attnlayers.training.recipe import load_recipe
+from attnlayers.training.recipe import load_recipe, parse_overrides
 from attnlayers.training.schemas import Schedule
 
 TEXT = 'model = "mlaan-x2"  # café\nsteps = 10\n[data]\npatch = 8\n'
@@ -9,10 +9,12 @@ TEXT = 'model = "mlaan-x2"  # café\nsteps = 10\n[data]\npatch = 8\n'
 def test_overrides_and_bases(tmp_path):
     (tmp_path / "first.toml").write_text('base = "mlaan/x4"\nminutes = 3\n[data]\npatch = 8\n')
     (tmp_path / "second.toml").write_text('base = "first.toml"\n[optimizer]\nlr = 1\n')
-    recipe = load_recipe(str(tmp_path / "second.toml"), ["settings.kernel=softmax", "optimizer.betas = [0.5, 0.6]"])
+    recipe = load_recipe(
+        str(tmp_path / "second.toml"), parse_overrides(["settings.kernel=softmax", "optimizer.betas = [0.5, 0.6]"])
+    )
     assert (recipe.steps, recipe.minutes, recipe.data.patch, recipe.data.batch) == (None, 3, 8, 16)
     assert (recipe.settings, recipe.optimizer.lr, recipe.optimizer.betas) == ({"kernel": "softmax"}, 1.0, (0.5, 0.6))
-    assert load_recipe(str(tmp_path / "second.toml"), ["steps=5"]).minutes is None
+    assert load_recipe(str(tmp_path / "second.toml"), parse_overrides(["steps=5"])).minutes is None
 
 
 def test_a_recipe_saved_on_windows_is_the_same(tmp_path):
@@ -58,5 +60,5 @@ def test_schedules():
 
 
 def test_the_finish_takes_the_last_steps():
-    recipe = load_recipe("mlaan/x4", ["finish.fraction=0.3", "finish.patch=64"])
+    recipe = load_recipe("mlaan/x4", parse_overrides(["finish.fraction=0.3", "finish.patch=64"]))
     assert [recipe.phase(step, 10).data.patch for step in range(10)] == [48] * 7 + [64] * 3

@@ -1,28 +1,31 @@
 """Export to ONNX, checked in onnxruntime."""
 
+import copy
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from ...extras import require
-from ...models.network import Network, as_network
+from ...models.adapter import as_network
+from ...models.network import Network
 from ...storage import atomic
-from ..saved import config_of, empty_model, fill, to_json
+from ..saved import config_of, is_registered, to_json
 
 TOLERANCE = 1e-3  # a quarter of an 8-bit level
 _ATTEMPTS = 4  # rounding can flip a pixel's category in ATD; a wrong graph fails on every image
 
 
-def export_onnx(model: Network, path: str | os.PathLike[str], *, overwrite: bool = True) -> float:
+def export_onnx(model: nn.Module, path: str | os.PathLike[str], *, overwrite: bool = True) -> float:
     """Write a network as one ONNX file, whose input ``image`` may have any batch, height and width.
 
     The graph is first run in onnxruntime at two other sizes than it was traced at, neither a multiple of the
     window. If it differs from PyTorch by over 0.001, this raises a ValueError and writes nothing.
 
     Args:
-        model: An MLAAN, HAT, ATD or CARN. It is exported in float32 and in eval mode, and is left as it is.
+        model: Any image-to-image module. It is exported in float32 and in eval mode, and is left as it is.
         path: The file to write.
         overwrite: Whether a file of that name is replaced. Otherwise it stays, and this raises a FileExistsError.
 
@@ -34,18 +37,22 @@ def export_onnx(model: Network, path: str | os.PathLike[str], *, overwrite: bool
 
     from .tracing import trace
 
-    model = as_network(getattr(model, "_orig_mod", model))
-    weights = {key: value.cpu() for key, value in model.state_dict().items()}
-    model = fill(empty_model("the model", config_of(model)), "the model", weights)
-    window = model.tiling().multiple
+    plain = getattr(model, "_orig_mod", model)
+    network = as_network(copy.deepcopy(plain).to("cpu", torch.float32).eval())
+    window = network.tiling().multiple
     side = window * -(-12 // window)
-    traced = trace(model, 3 * side + 2, 2 * side + 3)
-    traced.metadata_props["attnlayers"] = to_json(config_of(model))
+    try:
+        traced = trace(network, 3 * side + 2, 2 * side + 3)
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise ValueError(f"PyTorch cannot export this {type(plain).__name__} for every size: {cause}") from error
+    if is_registered(plain):
+        traced.metadata_props["attnlayers"] = to_json(config_of(plain))
     graph = onnx_ir.to_proto(traced).SerializeToString()
-    error = _check(model, graph, [(1, model.in_chans, side + 1, 3 * side - 1), (3, model.in_chans, 3, 1)])
+    difference = _check(network, graph, [(1, network.in_chans, side + 1, 3 * side - 1), (3, network.in_chans, 3, 1)])
     with atomic(Path(path).expanduser(), overwrite) as partial:
         partial.write_bytes(graph)
-    return error
+    return difference
 
 
 @torch.no_grad()

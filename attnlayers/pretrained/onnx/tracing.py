@@ -8,40 +8,41 @@ import copy
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor, nn
 
-from ...layers.atd import ATDLayer
 from ...models.network import Network
 
 OPSET = 18
 _DOMAIN = "attnlayers"
+_KNOWN_PACKAGES = ("attnlayers.layers.", "torch.nn.", "timm.layers.")
 _MAP_AXES = {0: "batch", 2: "height", 3: "width"}
 
 
 def trace(model: Network, height: int, width: int) -> ir.Model:
     """The graph of a float32 network in eval mode. The sizes are only examples."""
-    model, kinds = copy.deepcopy(model), dict[str, tuple[str, nn.Module]]()
+    model, image = copy.deepcopy(model), torch.zeros(2, model.in_chans, height, width)
+    examples, kinds = _examples(model, image), dict[str, _Call]()
     for stack in model.block_stacks():
         for index, block in enumerate(stack):
-            # Within one network, blocks that print alike compute alike; drop path's rate is idle in eval mode.
-            kind = "".join(line for line in repr(block).splitlines() if "drop_path" not in line)
-            stack[index] = _Call(kinds.setdefault(kind, (f"Block{len(kinds)}", block))[0], block)
-    image = torch.zeros(2, model.in_chans, height, width)
+            if block in examples:
+                kind = _kind_of(block, examples[block])
+                stack[index] = _Call(
+                    kinds[kind].name if kind in kinds else f"Block{len(kinds)}", block, examples[block]
+                )
+                kinds.setdefault(kind, stack[index])  # type: ignore[arg-type]
     whole = _export(model, [image], [_MAP_AXES], input_names=["image"], output_names=["enlarged"])
 
-    inputs, axes = [torch.zeros(2, model.settings["dim"], height, width)], [_MAP_AXES]
-    if model.settings.get("use_tdca"):
-        inputs.append(torch.zeros(2, model.settings["num_tokens"], model.settings["dim"]))
-        axes.append({0: "batch"})
-    for name, block in kinds.values():
-        weights = [parameter.detach() for parameter in block.parameters()]
-        graph = _export(_OfWeights(block), [(*inputs, *weights)], [(*axes, *[None] * len(weights))]).graph
+    for call in kinds.values():
+        inputs = [torch.zeros(2, x.shape[1], height, width) if x.ndim == 4 else x for x in call.example.tensors]
+        axes = [_MAP_AXES if x.ndim == 4 else {0: "batch"} for x in inputs]
+        weights, name = [parameter.detach() for parameter in call.block.parameters()], call.name
+        graph = _export(_OfWeights(call), [(*inputs, *weights)], [(*axes, *[None] * len(weights))]).graph
         for value in (value for node in graph for value in node.outputs):
             value.shape = None  # its symbols belong to another trace than the network's
         function = ir.Function(_DOMAIN, name, graph=graph, attributes=[])
@@ -60,15 +61,56 @@ def trace(model: Network, height: int, width: int) -> ir.Model:
     return whole
 
 
+class _Example(NamedTuple):
+    """What a block returns. Each result has the shape of the input at its place, with a batch axis."""
+
+    outputs: tuple[Tensor | None, ...]
+    is_tuple: bool
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [torch.zeros(x.shape) for x in self.outputs if x is not None]
+
+
+@torch.no_grad()
+def _examples(model: Network, image: Tensor) -> dict[nn.Module, _Example]:
+    """For each block that can be a function: it is made of known modules alone, and keeps its inputs' shapes."""
+    examples = {}
+
+    def note(block: nn.Module, inputs: tuple, output: Any) -> None:
+        outputs = output if isinstance(output, tuple) else (output,)
+        shapes = [[None if x is None else x.shape[-2:] for x in each] for each in (inputs, outputs)]
+        if shapes[0] == shapes[1] and inputs[0].shape == outputs[0].shape:
+            examples[block] = _Example(outputs, isinstance(output, tuple))
+
+    with ExitStack() as hooks:
+        for block in (block for stack in model.block_stacks() for block in stack):
+            is_known = all(type(part).__module__.startswith(_KNOWN_PACKAGES) for part in block.modules())
+            if is_known and any(True for _ in block.parameters()) and not any(True for _ in block.buffers()):
+                hooks.enter_context(block.register_forward_hook(note))
+        model(image)
+    return examples
+
+
+def _kind_of(block: nn.Module, example: _Example) -> str:
+    """The same text for blocks that compute alike. Drop path's rate is idle in eval mode."""
+    printed = [line for line in repr(block).splitlines() if "drop_path" not in line]
+    parts = (part for name, part in block.named_modules() if "drop_path" not in name)
+    numbers = [value for part in parts for value in vars(part).values() if isinstance(value, int | float)]
+    return repr((printed, numbers, [x is None for x in example.outputs]))
+
+
 class _Call(nn.Module):
     """Stands in for a block, as one node that takes the block's inputs and then its weights."""
 
-    def __init__(self, name: str, block: nn.Module) -> None:
+    def __init__(self, name: str, block: nn.Module, example: _Example) -> None:
         super().__init__()
-        self.name, self.block = name, block
+        self.name, self.block, self.example = name, block, example
+        self.ranks = [None if x is None else x.ndim for x in example.outputs]
 
-    def forward(self, x: Tensor, dictionary: Tensor | None = None) -> Any:
-        inputs = [x] if dictionary is None else [x, dictionary.expand(x.shape[0], -1, -1)]
+    def forward(self, x: Tensor, *others: Tensor | None) -> Any:
+        given = ((each, rank) for each, rank in zip(others, self.ranks[1:], strict=True) if each is not None)
+        inputs = [x, *(each if each.ndim == rank else each.expand(x.shape[0], *each.shape) for each, rank in given)]
         outputs = torch.onnx.ops.symbolic_multi_out(
             f"{_DOMAIN}::{self.name}",
             [*inputs, *self.block.parameters()],
@@ -76,24 +118,27 @@ class _Call(nn.Module):
             shapes=[each.shape for each in inputs],
             version=1,
         )
-        return (*outputs, None)[:2] if isinstance(self.block, ATDLayer) else outputs[0]
+        return self.with_gaps(outputs) if self.example.is_tuple else outputs[0]
+
+    def with_gaps(self, tensors: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+        """The tensors, with None at each place where the block takes and gives None."""
+        remaining = iter(tensors)
+        return tuple(None if rank is None else next(remaining) for rank in self.ranks)
 
 
 class _OfWeights(nn.Module):
     """A block as the function that `_Call` calls."""
 
-    def __init__(self, block: nn.Module) -> None:
+    def __init__(self, call: _Call) -> None:
         super().__init__()
-        self.blocks = [block]  # in a list, so that its weights are no part of this module
+        self.calls = [call]  # in a list, so that the block's weights are no part of this module
 
     def forward(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        (block,) = self.blocks
-        names = [name for name, _ in block.named_parameters()]
-        inputs, weights = tuple(tensors[: -len(names)]), dict(zip(names, tensors[-len(names) :], strict=True))
-        if not isinstance(block, ATDLayer):
-            return (torch.func.functional_call(block, weights, inputs),)
-        outputs = torch.func.functional_call(block, weights, (*inputs, None)[:2])
-        return tuple(each.clone() for each in outputs if each is not None)
+        (call,) = self.calls
+        names = [name for name, _ in call.block.named_parameters()]
+        weights = dict(zip(names, tensors[-len(names) :], strict=True))
+        output = torch.func.functional_call(call.block, weights, call.with_gaps(tensors))
+        return tuple(each.clone() for each in (output if call.example.is_tuple else [output]) if each is not None)
 
 
 def _export(module: nn.Module, inputs: list, axes: list, **names: Any) -> ir.Model:

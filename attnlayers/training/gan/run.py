@@ -4,6 +4,7 @@ import copy
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,8 @@ from ...analysis.metrics import psnr
 from ...imaging.bicubic import resize
 from ...imaging.sheets import SHEET, contact_sheet
 from ...imaging.writing import write_tensor
-from ...models.variants import create_model
+from ...models.lagan import LAGAN
+from ...models.registry import create_model
 from ...pretrained.saved import config_of, empty_model, fill, save_pretrained
 from ...storage import sha256
 from ..checkpoint import CHECKPOINT, Record, Score
@@ -50,13 +52,14 @@ class GanRun(Run[GanRecipe]):
         stored, first = self.stored(), self.pyramid[0]
         torch.manual_seed(self.recipe.seed)
         if stored is None or stored[0].step == 0:
-            generator = create_model("lagan", in_chans=first.shape[1], sizes=[first.shape[2:]], **self.recipe.settings)
-            self.record = Record(self.recipe, config_of(generator), "", self.recipe.steps * len(self.pyramid))
+            made = create_model("lagan", in_chans=first.shape[1], sizes=[first.shape[2:]], **self.recipe.settings)
+            self.record = Record(self.recipe, config_of(made), "", self.recipe.steps * len(self.pyramid))
             state: dict[str, Tensor] = {}
         else:
             (self.record, state), path = stored, self.out / CHECKPOINT
-            generator = fill(empty_model(path, self.record.config), path, under(state, "model"))
+            made = fill(empty_model(path, self.record.config), path, under(state, "model"))
         self.bind(fingerprint)
+        generator = cast(LAGAN, made)
         discriminator = generator.discriminator().to(first.device)
         self.learner = GanLearner(generator.to(first.device), discriminator, self.pyramid, self.recipe)
         if state:

@@ -86,7 +86,7 @@ class Patches:
 
 
 def _supplied(inputs: dict[int, Path], scale: int, settings: Data) -> Path | None:
-    return None if settings.degradation == "real" else inputs.get(scale)
+    return inputs.get(scale) if settings.degradation in (None, "bicubic") else None
 
 
 def _by_area(cumulative_area: np.ndarray, random: np.random.Generator) -> int:

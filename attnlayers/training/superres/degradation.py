@@ -80,7 +80,7 @@ def _blur(image: Tensor, sigmas: np.ndarray, angle: float) -> Tensor:
 
 def _noise(image: Tensor, mix: RealMix, random: np.random.Generator) -> Tensor:
     """Gaussian noise, coloured or grey. Grain is noise that neighbouring pixels share, as after demosaicing."""
-    channels = len(image) if random.random() < 0.5 else 1
+    channels = len(image) if random.random() < 1 - mix.grey_noise else 1
     level = random.uniform(*mix.noise_level) / 255
     noise = torch.from_numpy(random.standard_normal((channels, *image.shape[1:]))).to(image)
     if mix.grain and random.random() < mix.grain:

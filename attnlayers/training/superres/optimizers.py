@@ -69,17 +69,20 @@ def make_optimizers(model: Network, settings: Optimizer, dtype: torch.dtype) -> 
 
     Weight decay is decoupled, and covers the blocks' matrices only.
     """
-    matrices = [
+    weights = (
         module.weight
         for block in model.repeated_blocks()
         for module in block.modules()
         if isinstance(module, nn.Linear | nn.Conv2d) and getattr(module, "groups", 1) == 1
-    ]
+    )
+    matrices = [weight for weight in dict.fromkeys(weights) if isinstance(weight, nn.Parameter)]
     chosen = set(matrices)
     rest = {"params": [p for p in model.parameters() if p not in chosen], "weight_decay": 0.0}
     if settings.kind == "adam":
         groups = [rest, {"params": matrices, "weight_decay": settings.weight_decay}]
         return [torch.optim.AdamW(groups, settings.lr, settings.betas, fused=True)]
+    if not matrices:
+        raise ValueError('the model has no hidden matrices for Muon; set optimizer.kind = "adam"')
     return [
         torch.optim.AdamW([rest], settings.lr / 2, settings.betas, fused=True),
         Muon(matrices, settings.lr, settings.weight_decay, dtype),

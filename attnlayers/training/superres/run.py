@@ -1,33 +1,40 @@
 """The super-resolution training run."""
 
+import copy
 import math
 import shutil
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from statistics import mean, median
+from typing import Any
 
 import msgspec
 import torch
 from accelerate.utils import broadcast_object_list
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...analysis.figures import draw_comparison, draw_curve, save
 from ...analysis.metrics import psnr
+from ...fused.stock import stock_class
 from ...fused.twin import fuse
 from ...imaging.bicubic import enlarge
-from ...models.network import Network, as_network
-from ...pretrained.loading import from_pretrained
-from ...pretrained.saved import config_of, empty_model, fill, save_pretrained
+from ...models.adapter import as_network
+from ...models.network import Network, degradation_of, set_degradation
+from ...pretrained.saved import WEIGHTS, config_of, empty_model, fill, is_registered, save_pretrained
+from ...pretrained.tensors import read_safetensors, write_safetensors
+from ...storage import atomic
 from ..checkpoint import CHECKPOINT, PERFECT_PSNR, Record, Score
 from ..run import Run
-from ..schemas import RealMix, SuperresRecipe
+from ..schemas import SuperresRecipe
 from ..state import under
 from .batches import Batches
 from .data import Patches
 from .images import Folders, Images
 from .labels import Labels
 from .learner import SuperresLearner
+from .losses import LossFunction
+from .preparation import check_images, load_teacher, make_labels, settle_degradation
 from .start import starting_model
 from .store import Store
 
@@ -38,25 +45,41 @@ COMPARISON = "before-after.png"
 
 
 class SuperresRun(Run[SuperresRecipe]):
-    def train(self, folders: Folders) -> None:
-        """``out/model`` holds the best weights so far."""
+    def train(self, folders: Folders, given: nn.Module | None = None, loss: LossFunction | None = None) -> nn.Module:
+        """Train the ``given`` model, or else the recipe's. Returns it with the weights of ``out/model``."""
+        if given is not None:
+            self.recipe = msgspec.structs.replace(self.recipe, model=None, settings={}, init=None)
+        if loss is not None:
+            finish = msgspec.structs.replace(self.recipe.finish, loss=None)
+            self.recipe = msgspec.structs.replace(self.recipe, loss="l1", finish=finish)  # which then stays unused
         self._check(folders)
-        model, state = self._open()
-        scales = list(self.recipe.data.scales or [model.scale])
-        if not set(scales) <= set(model.settings.get("scales", [model.scale])):
+        model, state = self._open(given)
+        network = as_network(model)
+        scales = list(self.recipe.data.scales or [network.scale])
+        if not set(scales) <= set(network.scales):
             raise ValueError(f"data.scales={scales} has a scale that the model lacks")
-        teacher = self._teacher(scales)
+        teacher = load_teacher(self.recipe.teacher, scales) if self.recipe.teacher else None
         images = Images(folders, scales, Store(self.out / CACHE))
-        self._settle_degradation(model, images)
-        self.learner = SuperresLearner(model, self.recipe, self.accelerator)
+        self.recipe = self.record.recipe = settle_degradation(
+            self.recipe, degradation_of(model), images, self.reporter.say
+        )
+        set_degradation(model, self.recipe.degradation)
+        self.learner = SuperresLearner(model, self.recipe, self.accelerator, loss)
         if state:
             self.learner.load(state)
         with self.owning(self.out / CACHE, self.out / LABELS):
-            self._use(images, teacher)
+            self._prepare(images, teacher)
             self._complete()
+            path = self.out / "model" / WEIGHTS
+            kept = fill(copy.deepcopy(self.learner.average), path, read_safetensors(path)[0])
+            if self.main:
+                self._conclude(as_network(kept))
+        for parameter, trained in zip(kept.parameters(), model.parameters(), strict=True):
+            parameter.requires_grad_(trained.requires_grad)
+        return kept.cpu()
 
     def continuing(self, stored: SuperresRecipe) -> SuperresRecipe:
-        return self.recipe.settled(stored.mix)
+        return self.recipe.settled(stored.degradation)
 
     def state(self) -> Mapping[str, Tensor]:
         return self.learner.state()
@@ -70,91 +93,48 @@ class SuperresRun(Run[SuperresRecipe]):
             raise ValueError("--unpaired needs a teacher to label those images; add --set teacher=MODEL")
         if folders.validation_inputs and not folders.validation:
             raise ValueError("--val-inputs needs the folder of their originals as --val")
-        if (folders.inputs or folders.validation_inputs) and self.recipe.data.degradation == "real":
-            raise ValueError('data.degradation = "real" makes the inputs itself; leave out either it or --inputs')
+        if (folders.inputs or folders.validation_inputs) and self.recipe.mix:
+            raise ValueError("the recipe's data.degradation makes the inputs itself; leave out either it or --inputs")
         if any(self.out.resolve().is_relative_to(folder.resolve()) for folder in folders if folder):
             raise ValueError(
                 f"{self.out}: the run's folder must be outside the images' folder, or its pictures would be read"
             )
         self.protect(CURVE, COMPARISON)
 
-    def _open(self) -> tuple[Network, dict[str, Tensor]]:
+    def _open(self, given: nn.Module | None) -> tuple[nn.Module, dict[str, Tensor]]:
         """The model, and the state of the run that is resumed, if any."""
-        if stored := self.stored():
-            (self.record, state), path = stored, self.out / CHECKPOINT
-            return fill(empty_model(path, self.record.config), path, under(state, "model")), state
-        model = starting_model(self.recipe, self.reporter.say)
-        self.record = Record(self.recipe, config_of(model), images="", steps=self.recipe.steps or 0)
-        return model, {}
+        stored, path = self.stored(), self.out / CHECKPOINT
+        model = None if given is None else copy.deepcopy(getattr(given, "_orig_mod", given)).float()
+        if stored is None or (model is not None and stored[0].step == 0):
+            model = starting_model(self.recipe, self.reporter.say) if model is None else model
+            self.record = Record(self.recipe, _describe(model), images="", steps=self.recipe.steps or 0)
+            return model, {}
+        self.record, state = stored
+        if model is None:
+            model = empty_model(path, self.record.config)
+        elif _describe(model) != self.record.config:
+            raise ValueError(f"{self.out}: holds a run of another model; choose another --out")
+        return fill(model, path, under(state, "model")), state
 
-    def _settle_degradation(self, model: Network, images: Images) -> None:
-        """A recipe that names no degradation takes the set's own inputs, or else that of the starting model."""
-        has_inputs = any(images.training.values())
-        earlier = msgspec.convert(model.degradation["settings"], RealMix) if model.degradation else None
-        self.recipe = self.record.recipe = self.recipe.settled(earlier, inherit=not has_inputs)
-        mix = self.recipe.mix
-        model.degradation = {"name": "real", "settings": msgspec.to_builtins(mix)} if mix else None
-        lacks_inputs = not all(1 in each for each in (images.training | images.held_out).values())
-        if 1 in images.scales and mix is None and lacks_inputs and not images.problems:
-            raise ValueError(
-                "at scale 1 the bicubic degradation leaves an image as it is, so there is nothing to learn; "
-                "add --set data.degradation=real, or name the degraded images with --inputs"
-            )
-        made_by = "the real degradation" if mix else "MATLAB's bicubic"
-        for line in dict.fromkeys(line for each in images.sets for line in each.describe(made_by)):
-            self.reporter.say(line)
-        if mix and has_inputs:
-            self.reporter.say("The recipe's real degradation makes every input, so those of the set are not used")
-
-    def _teacher(self, scales: list[int]) -> Network | None:
-        if (name := self.recipe.teacher) is None:
-            return None
-        if len(scales) > 1:
-            raise ValueError(f"a teacher has one scale, so it cannot label for data.scales={scales}")
-        return as_network(from_pretrained(name, scale=scales[0]), name)
-
-    def _use(self, images: Images, teacher: Network | None) -> None:
-        apart = (
-            "which also validate"
-            if images.held_out is images.training
-            else f"and {len(images.held_out)} to validate on"
-        )
-        self.reporter.say(f"Checking {len(images.training)} images to train on, {apart}")
-        with self.accelerator.main_process_first():
-            skipped = images.check(self.recipe.largest_patch, self.recipe.data.skip_small)
-            if images.problems:
-                *others, last = dict.fromkeys(images.problems)
-                for problem in others:
-                    self.reporter.say(problem)
-                raise ValueError(last + f" (and the {len(others)} above)" * bool(others))
-        if skipped:
-            self.reporter.say(f"Skipping {skipped} images that are too small")
-        channels = self.learner.model.in_chans
-        labels = None if teacher is None else Labels(teacher, channels, self.recipe, images, self.out / LABELS)
-        self.bind(images.fingerprint() + (labels.fingerprint if labels else ""))
+    def _prepare(self, images: Images, teacher: Network | None) -> None:
+        check_images(images, self.recipe, self.accelerator, self.reporter)
+        network, own_loss = self.learner.network, self.learner.own_loss
+        labels = None if teacher is None else Labels(teacher, network.in_chans, self.recipe, images, self.out / LABELS)
+        loss_name = "" if own_loss is None else getattr(own_loss, "__name__", type(own_loss).__name__)
+        self.bind(images.fingerprint() + (labels.fingerprint if labels else "") + loss_name)
         if labels and not 0 < self.record.step == self.record.steps:  # a finished run has deleted its labels
-            self._label(labels)
-        self.patches = Patches(images, channels, self.recipe.seed, self.recipe.mix, labels)
-        self.pairs = self.patches.validation_pairs(self.recipe.data, self.learner.model.scale)
-
-    def _label(self, labels: Labels) -> None:
-        """Have the teacher label what it has not labelled yet. The processes share the work."""
-        if labels.too_small:
-            self.reporter.say(f"Skipping {labels.too_small} inputs for the teacher that are smaller than a patch")
-        missing = broadcast_object_list([labels.missing()])[0]
-        self.reporter.say(f"The teacher labels {len(labels.sources)} inputs, of which {len(missing)} are left to do")
-        labels.teacher.to(self.accelerator.device)
-        share = missing[self.accelerator.process_index :: self.accelerator.num_processes]
-        for source in self.reporter.track(share, "labelling"):
-            labels.make(source)
-        labels.teacher.cpu()
-        self.accelerator.wait_for_everyone()
+            make_labels(labels, self.accelerator, self.reporter)
+        self.patches = Patches(images, network.in_chans, self.recipe.seed, self.recipe.mix, labels)
+        self.pairs = self.patches.validation_pairs(self.recipe.data, network.scale)
+        self.validated = as_network(self.learner.average)
 
     def _complete(self) -> None:
         record, recipe = self.record, self.recipe
         if recipe.minutes is not None and not record.steps:
             record.steps = self._steps_within(recipe.minutes * 60)
-        self.reporter.say(f"{record.steps} steps in {recipe.precision} on {self.accelerator.device}")
+        table = " + ".join(f"{weight:g} {name}" for name, weight in recipe.phases()[0][1].loss.items())
+        losses = f"the loss {table}" if self.learner.own_loss is None else "your own loss"
+        self.reporter.say(f"{record.steps} steps in {recipe.precision} on {self.accelerator.device}, with {losses}")
         self.reporter.start(record, self.out)
         if record.step == 0:
             record.scores.clear()
@@ -170,8 +150,6 @@ class SuperresRun(Run[SuperresRecipe]):
                 self._validate()
                 self._publish()
         self.accelerator.wait_for_everyone()
-        if self.main:
-            self._conclude()
 
     def _steps_within(self, seconds: float) -> int:
         """Time a few steps of each phase, undo them, and count how many fit."""
@@ -183,12 +161,12 @@ class SuperresRun(Run[SuperresRecipe]):
             step()  # compiles
             per_step += fraction * median(_seconds(step) for _ in range(5))
         self.learner.load(start)
-        per_step += _seconds(self._score, fuse(self.learner.average)) / self.recipe.validate_every
+        per_step += _seconds(self._score, fuse(self.validated)) / self.recipe.validate_every
         return broadcast_object_list([max(1, int(seconds / per_step))])[0]
 
     @torch.no_grad()
     def _score(self, upscaler: Callable[[Tensor], Tensor]) -> float:
-        device, scale = self.accelerator.device, self.learner.model.scale
+        device, scale = self.accelerator.device, self.learner.network.scale
 
         def score(image: Tensor, truth: Tensor) -> float:
             output = upscaler(image[None].to(device))[0].clamp(0, 1)
@@ -198,38 +176,54 @@ class SuperresRun(Run[SuperresRecipe]):
 
     def _validate(self) -> None:
         if self.main:
-            self.record.scores.append(Score.of(self.record.step, self._score(fuse(self.learner.average))))
+            self.record.scores.append(Score.of(self.record.step, self._score(fuse(self.validated))))
             self.checkpoint()
             self.reporter.score(self.record.scores[-1], "validation", "on the validation images")
 
+    def _kept(self) -> Score:
+        return self.record.scores[-1] if self.recipe.keeps_last else self.record.best()
+
     def _publish(self) -> None:
-        """Save the average if it is the best so far. It follows the checkpoint, so a resume can redo it."""
-        if self.main and self.record.best().step == self.record.step:
+        """Save the average if it is the one to keep. It follows the checkpoint, so a resume can redo it."""
+        if not self.main or self._kept().step != self.record.step:
+            return
+        if is_registered(self.learner.average):
             save_pretrained(self.learner.average, self.out / "model")
+        else:
+            with atomic(self.out / "model" / WEIGHTS) as partial_file:
+                write_safetensors(partial_file, self.learner.average.state_dict(), {"format": "pt"})
 
     @torch.no_grad()
-    def _conclude(self) -> None:
-        best, (image, truth) = from_pretrained(self.out / "model"), self.pairs[0]
+    def _conclude(self, best: Network) -> None:
+        image, truth = self.pairs[0]
         bicubic = partial(enlarge, scale=best.scale)
         baseline = self._score(bicubic)
         scores = self.record.scores
         save(draw_curve([each.step for each in scores], [each.psnr for each in scores], baseline), self.out / CURVE)
-        panels = {"bicubic": bicubic(image), "trained": best(image[None])[0], "original": truth}
+        panels = {
+            "bicubic": bicubic(image),
+            "trained": best(image[None].to(self.accelerator.device))[0].cpu(),
+            "original": truth,
+        }
         save(draw_comparison(panels), self.out / COMPARISON)
         for cache in (CACHE, LABELS):
             shutil.rmtree(self.out / cache, ignore_errors=True)
         self._give_verdict(baseline)
 
     def _give_verdict(self, bicubic: float) -> None:
-        best, start, model, say = self.record.best(), self.record.scores[0], self.out / "model", self.reporter.say
-        say(f"Validation PSNR: bicubic {bicubic:.3f} dB, start {start.psnr:.3f} dB, best {best.psnr:.3f} dB")
-        if best.step == 0:
+        kept, start, model, say = self._kept(), self.record.scores[0], self.out / "model", self.reporter.say
+        which = "last" if self.recipe.keeps_last else "best"
+        say(f"Validation PSNR: bicubic {bicubic:.3f} dB, start {start.psnr:.3f} dB, {which} {kept.psnr:.3f} dB")
+        if kept.step == 0:
             say(f"Nothing improved on the start, so {model} holds the starting weights")
         else:
-            say(
-                f"{model} holds the weights of step {best.step}"
-                + (", still worse than bicubic" if best.psnr < bicubic else "")
-            )
+            verdict = ", still worse than bicubic" if kept.psnr < bicubic and not self.recipe.keeps_last else ""
+            say(f"{model} holds the weights of step {kept.step}{verdict}")
+
+
+def _describe(model: nn.Module) -> dict[str, Any]:
+    """Its config; or for a class that is not registered, enough to tell it from another."""
+    return config_of(model) if is_registered(model) else {"class": stock_class(model).__qualname__}
 
 
 def _seconds(function: Callable[..., object], *arguments: object) -> float:

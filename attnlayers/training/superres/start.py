@@ -1,4 +1,4 @@
-"""The network that a run starts from."""
+"""The model that a run starts from."""
 
 from collections.abc import Callable
 
@@ -6,54 +6,61 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...checks import check_choice
-from ...models.network import Network, as_network
-from ...models.variants import create_model
+from ...models.adapter import as_network
+from ...models.network import degradation_of, set_degradation
+from ...models.registry import architecture_of, create_model, settings_of
 from ...pretrained.loading import from_pretrained
-from ...pretrained.spandrel import SpandrelNetwork
 from ..schemas import SuperresRecipe
 
 
-def starting_model(recipe: SuperresRecipe, say: Callable[[str], object]) -> Network:
+def starting_model(recipe: SuperresRecipe, say: Callable[[str], object]) -> nn.Module:
     """The recipe's ``model``, or else one like ``init``, with each tensor of ``init`` that fits it."""
-    source = as_network(from_pretrained(recipe.init), recipe.init) if recipe.init else None
-    if isinstance(source, SpandrelNetwork):
-        name = source.settings["name"]
-        raise ValueError(f"init={recipe.init!r} is spandrel's {name}, which can be a teacher but cannot be trained")
+    if not recipe.init:
+        if not recipe.model:
+            raise ValueError("the recipe needs a model, or init to start from")
+        torch.manual_seed(recipe.seed)
+        return create_model(recipe.model, **recipe.settings)
+    source = from_pretrained(recipe.init)
+    old = as_network(source, recipe.init)
+    if (architecture := architecture_of(type(source))) is None:
+        raise ValueError(f"init={recipe.init!r} is a network of spandrel's, which can be a teacher but not be trained")
     torch.manual_seed(recipe.seed)
-    if source is None:
-        return create_model(str(recipe.model), **recipe.settings)
-    if recipe.model is None:
-        for key in recipe.settings:
-            check_choice("setting", key, source.settings)
-        model = type(source)(**source.settings | recipe.settings)
-    else:
+    if recipe.model:
         model = create_model(recipe.model, **recipe.settings)
+    else:
+        model = architecture.build((settings_of(source) or {}) | recipe.settings)
     own = model.state_dict()
     fitting = {key: x for key, x in source.state_dict().items() if key in own and own[key].shape == x.shape}
-    if type(source) is not type(model) or not fitting:
-        raise ValueError(f"init={recipe.init!r} is a {type(source).__name__} that does not fit the recipe's model")
-    if resampled := _resampled_tail(source, model):
-        say(f"Resampling the last convolution from x{source.scale} to x{model.scale}")
-    fitting |= resampled
+    if not isinstance(model, type(source)) or not fitting:
+        kind = type(source).__name__
+        raise ValueError(
+            f'init={recipe.init!r} is a {kind} that does not fit the recipe\'s model; --set init="" clears it'
+        )
+    new = as_network(model)
+    if _has_light_tail(source, old.scale, old.in_chans) and _has_light_tail(model, new.scale, old.in_chans):
+        resampled = _resampled_tail(source.get_submodule("tail"), old.scale, new.scale)
+        if old.scale != new.scale and all(own[key].shape == x.shape for key, x in resampled.items()):
+            say(f"Resampling the last convolution from x{old.scale} to x{new.scale}")
+            fitting |= resampled
     model.load_state_dict(fitting, strict=False)
-    model.degradation = source.degradation
+    set_degradation(model, degradation_of(source))
     say(f"Starting from {recipe.init}; new tensors: {', '.join(key for key in own if key not in fitting) or 'none'}")
     return model
 
 
-def _resampled_tail(source: Network, model: Network) -> dict[str, Tensor]:
+def _has_light_tail(model: nn.Module, scale: int, channels: int) -> bool:
+    """Whether its ``tail`` is one convolution that feeds a pixel shuffle."""
+    tail = getattr(model, "tail", None)
+    return isinstance(tail, nn.Conv2d) and tail.out_channels == channels * scale**2
+
+
+def _resampled_tail(tail: nn.Module, old_scale: int, new_scale: int) -> dict[str, Tensor]:
     """A light tail for another scale: each new subpixel's filter is the mean of those that it overlaps."""
-    old, new = source.tail, model.tail
-    if not isinstance(old, nn.Conv2d) or not isinstance(new, nn.Conv2d) or old.out_channels == new.out_channels:
-        return {}
-    if (old.in_channels, source.in_chans) != (new.in_channels, model.in_chans):
-        return {}
-    fine = torch.eye(source.scale).repeat_interleave(model.scale, 1)
-    overlaps = F.avg_pool1d(fine, source.scale)  # (old, new)
+    fine = torch.eye(old_scale).repeat_interleave(new_scale, 1)
+    overlaps = F.avg_pool1d(fine, old_scale)  # (old, new)
     return {
         f"tail.{name}": torch.einsum(
-            "cij...,ik,jl->ckl...", x.unflatten(0, (-1, source.scale, source.scale)), overlaps, overlaps
+            "cij...,ik,jl->ckl...", x.unflatten(0, (-1, old_scale, old_scale)), overlaps, overlaps
         ).flatten(0, 2)
-        for name, x in old.state_dict().items()
+        for name, x in tail.state_dict().items()
     }

@@ -1,4 +1,6 @@
 import pytest
+import timm
+import torch
 from skimage import data as samples
 
 from ...helpers import write
@@ -9,3 +11,15 @@ def images(tmp_path):
     for index, top in enumerate((40, 120, 200)):
         write(tmp_path / f"images/{index}.png", samples.astronaut()[top : top + 64, 170:250])
     return tmp_path / "images"
+
+
+@pytest.fixture
+def untrained_timm(monkeypatch):
+    """timm's models with seeded random weights, so that nothing is downloaded."""
+    create = timm.create_model
+
+    def untrained(name, pretrained, **options):
+        torch.manual_seed(0)
+        return create(name, **options)
+
+    monkeypatch.setattr(timm, "create_model", untrained)

@@ -14,9 +14,10 @@ from torch.testing import assert_close
 import attnlayers as al
 from attnlayers.imaging.bicubic import quantise, reduce
 from attnlayers.imaging.pixels import to_float
+from attnlayers.models.network import degradation_of
 from attnlayers.pretrained.tensors import read_safetensors, write_safetensors
 from attnlayers.training.checkpoint import CHECKPOINT, load_checkpoint
-from attnlayers.training.recipe import load_recipe
+from attnlayers.training.recipe import load_recipe, parse_overrides
 from attnlayers.training.schemas import RealMix
 from attnlayers.training.superres.degradation import degrade
 
@@ -81,7 +82,7 @@ def test_each_fault_follows_its_keys_and_stays_in_place(mild, strong):
 )
 def test_mistakes_in_the_mix_are_named(override, message):
     with pytest.raises(ValueError, match=message):
-        load_recipe("finetune", ["data.degradation=real", override])
+        load_recipe("finetune", parse_overrides(["data.degradation=real", override]))
 
 
 def test_fine_tuning_inherits_the_mix_unless_the_recipe_or_the_set_says_otherwise(images, tmp_path):
@@ -98,7 +99,7 @@ def test_fine_tuning_inherits_the_mix_unless_the_recipe_or_the_set_says_otherwis
         write(tmp_path / "pairs/LR" / path.name, read(path)[::2, ::2].copy())
     assert "3 inputs from LR" in train(tmp_path / "pairs", tmp_path / "paired", start).err
     assert mix_of(tmp_path / "told") is mix_of(tmp_path / "paired") is None
-    assert al.from_pretrained(tmp_path / "told/model").degradation is None
+    assert degradation_of(al.from_pretrained(tmp_path / "told/model")) is None
 
 
 @pytest.mark.parametrize(("name", "expected"), [("mlaan-x4-real", RealMix()), ("mlaan-x4", None)])

@@ -19,6 +19,7 @@ import attnlayers as al
 from attnlayers.training.checkpoint import CHECKPOINT, load_checkpoint
 from attnlayers.training.recipe import load_recipe, shipped_recipes
 from attnlayers.training.superres.learner import SuperresLearner
+from attnlayers.training.superres.losses import PIXEL_LOSSES
 from attnlayers.training.superres.run import SuperresRun
 
 from ...helpers import SMALL, noise, read, run, small, write
@@ -39,13 +40,15 @@ def test_training_beats_bicubic(images, tmp_path, optimizer):
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_recipes() if not name.startswith("lagan/")])
-def test_every_shipped_recipe_runs_at_a_reduced_size(name, images, tmp_path):
+def test_every_shipped_recipe_runs_at_a_reduced_size(name, images, tmp_path, untrained_timm):
     recipe = load_recipe(name)
     model = recipe.model or recipe.init
     sizes = [f"settings.{key}={value}" for key, value in SMALL[model.split("-")[0]].items()]
     if recipe.init:
         al.save_pretrained(small(model), tmp_path / "init")
         sizes.append(f"init={tmp_path / 'init'}")
+    if recipe.uses("perceptual"):
+        sizes += ["perceptual.model=test_resnet", "discriminator.width=4"]
     if recipe.teacher:
         sizes.append(f"teacher={tmp_path / 'init'}")
     sizes += ["steps=3", "data.patch=8", "data.batch=2", "finish.patch=12", "compile=false"]
@@ -174,9 +177,8 @@ def test_a_run_that_only_gets_worse_keeps_its_start(images, tmp_path):
 
 
 def test_divergence_never_reaches_a_checkpoint(images, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "attnlayers.training.superres.learner._loss", lambda kind, outputs, targets: outputs.sum() * torch.nan
-    )
+    monkeypatch.setitem(PIXEL_LOSSES, "l1", lambda outputs, targets: outputs.sum() * torch.nan)
+    monkeypatch.setitem(PIXEL_LOSSES, "l2", PIXEL_LOSSES["l1"])
     result = train(images, tmp_path / "run")
     assert (result.code, "diverged at step 1" in result.err) == (1, True)
     assert all(value.isfinite().all() for value in load_file(tmp_path / "run" / CHECKPOINT).values())

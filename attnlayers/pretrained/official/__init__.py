@@ -1,1 +1,0 @@
-"""Checkpoints in the key layouts of the official HAT, ATD and CARN code."""

@@ -1,0 +1,66 @@
+"""The losses of a recipe's table, and a user's own."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...imaging.pixels import with_channels
+from ...pretrained.sources import hub_errors
+
+LossFunction = Callable[[Tensor, Tensor], Tensor]
+"""From a batch of outputs and one of targets, both (B, C, H, W), to the mean loss."""
+
+_CHARBONNIER_EPSILON = 1e-3
+
+
+def root_mean_square(outputs: Tensor, targets: Tensor) -> Tensor:
+    """Of each patch. Its gradients are as large as L1's, so a run can change between the two."""
+    return ((outputs - targets).square().mean((1, 2, 3)) + 1e-8).sqrt().mean()
+
+
+def charbonnier(outputs: Tensor, targets: Tensor) -> Tensor:
+    return ((outputs - targets).square() + _CHARBONNIER_EPSILON**2).sqrt().mean()
+
+
+def fourier(outputs: Tensor, targets: Tensor) -> Tensor:
+    """The L1 distance of the spectra. The transform is orthonormal, so the patch size does not change its weight."""
+    return torch.view_as_real(torch.fft.rfft2(outputs - targets, norm="ortho")).abs().mean()
+
+
+PIXEL_LOSSES: Mapping[str, LossFunction] = {
+    "l1": F.l1_loss,
+    "l2": root_mean_square,
+    "charbonnier": charbonnier,
+    "fourier": fourier,
+}
+
+
+class Perceptual(nn.Module):
+    """The L1 distance between the features of a pretrained timm model, averaged over its stages.
+
+    Each stage is divided by the mean magnitude of the target's features, so that one weight suits any model.
+    """
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, name: str) -> None:
+        import timm
+
+        super().__init__()
+        with hub_errors(f"cannot load the timm model {name!r}"), torch.random.fork_rng([]):
+            features = timm.create_model(name, pretrained=True, features_only=True)
+        self.features = features.eval().requires_grad_(False)
+        statistics = timm.data.resolve_model_data_config(features)
+        self.register_buffer("mean", torch.tensor(statistics["mean"])[:, None, None])
+        self.register_buffer("deviation", torch.tensor(statistics["std"])[:, None, None])
+
+    def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        actual, wanted = (self.features((with_channels(x, 3) - self.mean) / self.deviation) for x in (outputs, targets))
+        distances = [
+            (x - y).abs().flatten(1).mean(1) / y.abs().flatten(1).mean(1).clamp_min(1e-6)
+            for x, y in zip(actual, wanted, strict=True)
+        ]
+        return torch.stack(distances).float().mean()
