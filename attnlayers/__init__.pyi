@@ -43,6 +43,7 @@ from .models.mlaan import MLAAN as MLAAN
 from .models.network import Tiling as Tiling
 from .models.registry import create_model as create_model
 from .models.registry import register_model as register_model
+from .models.swinir import SwinIR as SwinIR
 from .ops import attention_backend as attention_backend
 from .pretrained.catalogue import list_models as list_models
 from .pretrained.hub import push_to_hub as push_to_hub
