@@ -17,6 +17,8 @@ nav:
       - Upscaling: upscaling.md
       - Scoring: scoring.md
       - Training: training.md
+      - Your own network: tutorial.md
+      - Adding a network: adding-a-network.md
       - Generating from one image: generating.md
       - Looking inside: explaining.md
       - Exporting: exporting.md
@@ -69,4 +71,4 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             show_source: false
-            filters: ["!^_", "!^(forward|extra_repr|tiling|reconstruct|blend|temperature|block_stacks)$"]
+            filters: ["!^_", "!^(forward|extra_repr|tiling|reconstruct|blend|temperature|block_stacks|make_conv|make_tail|pad|upsamplers)$"]

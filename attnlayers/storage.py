@@ -4,9 +4,12 @@ import errno
 import hashlib
 import os
 import secrets
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+import psutil
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -15,7 +18,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 def scratch(beside: Path) -> Iterator[Path]:
     """Yield a hidden, unused path in the same folder, and delete what is there afterwards."""
     beside.parent.mkdir(parents=True, exist_ok=True)
-    path = beside.with_name(f".attnlayers-{secrets.token_hex(8)}.partial")
+    path = beside.with_name(f".attnlayers-{_machine()}-{os.getpid()}-{secrets.token_hex(4)}.partial")
     try:
         yield path
     except OSError as error:
@@ -53,6 +56,18 @@ def remove_partials(folder: Path) -> None:
     """Delete what a killed process left in a folder. Only for a folder that no other process is writing."""
     for path in folder.glob(".attnlayers-*.partial"):
         path.unlink()
+
+
+def remove_abandoned_partials(folder: Path) -> None:
+    """Delete what processes of this machine that no longer run have left in a folder. Others may be writing there."""
+    for path in folder.glob(f".attnlayers-{_machine()}-*-*.partial"):
+        process = path.name.split("-")[2]
+        if process.isdecimal() and not psutil.pid_exists(int(process)):
+            path.unlink(missing_ok=True)
+
+
+def _machine() -> str:
+    return hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]
 
 
 def sha256(path: Path) -> str:

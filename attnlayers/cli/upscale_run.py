@@ -13,6 +13,7 @@ from ..imaging.reading import Header, read_header
 from ..imaging.upscale import Upscaler
 from ..imaging.upscale_file import Output, Size, upscale_file
 from ..models.base import fingerprint
+from ..storage import remove_abandoned_partials
 from ..terminal import console, plain, progress_bar
 from .upscale_plan import Ledger, Plan, comparison_path
 
@@ -72,6 +73,8 @@ class UpscaleRun:
 
     def run(self, choose: Callable[[Header], Choice]) -> bool:
         """Upscale what is not finished, and return whether all went well."""
+        for folder in {output.parent for output in self.plan.outputs.values()}:
+            remove_abandoned_partials(folder)
         jobs = {source: job for source in self.plan.outputs if (job := self._job(source, choose))}
         for name, upscaler in {job.choice.name: job.choice.upscaler for job in jobs.values()}.items():
             precisions = {upscaler.precision_for(job.header.dtype) for job in jobs.values() if job.choice.name == name}

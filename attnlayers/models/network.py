@@ -21,11 +21,16 @@ _DEGRADATION = "_attnlayers_degradation"
 class Tiling(NamedTuple):
     """How to cut a large image for a network. Lengths are in input pixels."""
 
-    tile: int  # the default side of a tile
-    multiple: int  # tiles start at multiples of this, so that their windows are the whole image's
-    overlap: int  # shared by neighbouring tiles
-    margin: int  # the outermost part of the overlap, which is dropped; the rest is blended
-    floats_per_pixel: int  # a bound on the memory of inference, the allocator's waste included
+    tile: int
+    """The default side of a tile."""
+    multiple: int
+    """Tiles start at multiples of this, so that their windows are the whole image's."""
+    overlap: int
+    """What neighbouring tiles share."""
+    margin: int
+    """The outermost part of the overlap, which is dropped. The rest is blended."""
+    floats_per_pixel: int
+    """A bound on the memory of inference, the allocator's waste included."""
 
 
 class Network(Model):

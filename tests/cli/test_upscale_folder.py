@@ -9,6 +9,7 @@ import pytest
 
 import attnlayers as al
 from attnlayers.imaging.upscale import Upscaler
+from attnlayers.storage import scratch
 
 from ..helpers import noise, read, run, small, write
 
@@ -180,3 +181,13 @@ def test_a_file_that_appears_during_the_run_is_kept(upscale, photos, tmp_path, m
     result = upscale(photos, tmp_path / "out")
     assert (result.code, "a.png: appeared during this run" in result.err) == (1, True)
     assert ((tmp_path / "out/a.png").read_text(), len(tree(tmp_path / "out"))) == ("someone else's", 2)
+
+
+def test_what_a_killed_run_left_is_removed_and_a_living_runs_is_not(upscale, photos, tmp_path):
+    killed = "from attnlayers.storage import *\nwith scratch(Path(os.sys.argv[1])) as path: path.touch(); os._exit(9)"
+    subprocess.run([sys.executable, "-c", killed, tmp_path / "out/a.png"])
+    assert len(list(tmp_path.glob("out/.*.partial"))) == 1
+    with scratch(tmp_path / "out/b.png") as living:
+        living.touch()
+        upscale(photos, tmp_path / "out")
+        assert list(tmp_path.glob("out/.*.partial")) == [living]
