@@ -51,6 +51,6 @@ from .pretrained.loading import from_pretrained as from_pretrained
 from .pretrained.onnx.export import export_onnx as export_onnx
 from .pretrained.saved import save_pretrained as save_pretrained
 from .pretrained.spandrel import register_with_spandrel as register_with_spandrel
-from .training.launch import train as train
+from .training.api import train as train
 
 __version__: str

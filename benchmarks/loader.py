@@ -7,7 +7,8 @@ from pathlib import Path
 import pyvips
 from skimage import data
 
-from attnlayers.training.schemas import Data, RealMix
+from attnlayers.training.degradation_tables import RealMix
+from attnlayers.training.schemas import Data
 from attnlayers.training.superres.data import Patches
 from attnlayers.training.superres.images import Folders, Images
 from attnlayers.training.superres.store import Store

@@ -19,6 +19,7 @@ SMALL = {
     "mlaan": {"dim": 16, "depth": 2, "window_size": 4},
     "hat": {"dim": 16, "depths": [2], "window_size": 4},
     "atd": {"dim": 16, "depths": [2], "window_size": 4, "num_tokens": 8, "reduced_dim": 4},
+    "swinir": {"dim": 24, "depths": [2], "window_size": 4},
     "carn": {"dim": 8},
     "lagan": {"dim": 8, "num_slots": 4, "sizes": [(11, 13), (17, 20)]},
 }

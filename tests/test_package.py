@@ -1,3 +1,4 @@
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
@@ -37,3 +38,9 @@ def test_a_missing_extra_gives_the_line_that_installs_it(package, extra, argumen
 def test_every_public_name_is_in_the_api_pages():
     pages = "".join(page.read_text("utf-8") for page in (ROOT / "docs/api").glob("*.md"))
     assert [name for name in al.__all__ if f"::: attnlayers.{name}\n" not in pages] == []
+
+
+def test_every_public_name_imports_without_the_extras():
+    optional = {package for packages in EXTRAS.values() for package in packages} - {"filelock"}  # which torch needs
+    code = f"import sys; sys.modules.update(dict.fromkeys({sorted(optional)})); from attnlayers import *; print(train.__name__)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "train\n"

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from ..extras import require
+
 
 def train(
     recipe: Annotated[str, Argument(help="A TOML file, or a shipped recipe such as mlaan/x4.")],
@@ -22,6 +24,7 @@ def train(
     ] = None,
 ) -> None:
     """Train a model from a recipe. The same command resumes an interrupted run."""
+    require("train", "training")
     from ..training.recipe import load_recipe, parse_overrides
 
     changes = parse_overrides(overrides or [])
@@ -29,7 +32,7 @@ def train(
 
     import torch
 
-    from ..training.launch import train
+    from ..training.api import train
 
     try:
         train(recipe, data, out, overrides=changes, inputs=inputs, val=val, val_inputs=val_inputs, unpaired=unpaired)

@@ -4,18 +4,16 @@ A few images are compared with larger ones by their content. Each twin that is f
 files, and that naming then pairs the rest, without decoding them.
 """
 
-import math
 import random
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from difflib import SequenceMatcher
 from functools import cache
 from heapq import nlargest
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -28,6 +26,7 @@ INPUT_WORDS = ("lr", "lq")
 _SMALLEST_RATIO = 1.4  # anything nearer in size is a crop or a second shot
 _PROBES = 100  # a folder of up to this many images is searched in full
 _CANDIDATES = 8  # otherwise each probe meets this many images: those whose names are most like its own
+_NAMESAKES = 300
 _CHECKED_PAIRS = 5
 _THUMBNAIL_SIDE = 8
 _ALIKE = 0.4  # the thumbnails of twins differ by less than this share of their contrast
@@ -66,14 +65,12 @@ class TwinSearch:
 
     def __init__(self, smaller: Sequence[Path], larger: Sequence[Path], root: Path, declared: bool = False) -> None:
         self.root, self.declared = root, declared
-        everything = list(dict.fromkeys([*smaller, *larger]))
-        with ThreadPoolExecutor() as pool:
-            self.sizes = {
-                path: size for path, size in zip(everything, pool.map(_size, everything), strict=True) if size
-            }
-        self.smaller, self.larger = ([path for path in paths if path in self.sizes] for paths in (smaller, larger))
-        self.larger_sizes = np.array([self.sizes[path] for path in self.larger]).reshape(-1, 2)
-        self.thumbnail = cache(_thumbnail)
+        self.smaller, self.larger = smaller, larger
+        self.size, self.thumbnail = cache(_size), cache(_thumbnail)
+        self.with_word: dict[str, list[Path]] = defaultdict(list)
+        for path in larger if len(larger) > _PROBES else ():
+            for word in self._path_words(path):
+                self.with_word[word].append(path)
 
     def find(self) -> list[Twins]:
         found: list[Twins] = []
@@ -85,16 +82,10 @@ class TwinSearch:
         return found
 
     def _probes(self) -> list[Path]:
-        """The smallest image of each folder, and a random sample of all."""
-        smallest: dict[Path, Path] = {}
-        for path in sorted(self.smaller, key=lambda path: math.prod(self.sizes[path])):
-            smallest.setdefault(path.parent, path)
-        chance = random.Random(0)
-        return [
-            path
-            for paths in ([*smallest.values()], self.smaller)
-            for path in sorted(chance.sample(paths, min(len(paths), _PROBES)))
-        ]
+        """The first images of some folders, and a random sample of all."""
+        firsts = sorted({path.parent: path for path in reversed(self.smaller)}.values())[:_PROBES]
+        sample = random.Random(0).sample(self.smaller, min(len(self.smaller), _PROBES))
+        return [path for path in dict.fromkeys([*firsts, *sorted(sample)]) if self.size(path)]
 
     def _twins_like(self, small: Path) -> Twins | None:
         for large in self._candidates(small):
@@ -111,11 +102,12 @@ class TwinSearch:
 
     def _candidates(self, small: Path) -> list[Path]:
         """The larger images of the same proportions, the likeliest original first."""
-        (height, width), (heights, widths) = self.sizes[small], self.larger_sizes.T
-        is_larger = heights >= height * (1 if self.declared else _SMALLEST_RATIO)
-        same_shape = np.abs(heights * width - widths * height) < heights + widths  # up to a pixel of the small one
         name, place = _words(small.stem), self._path_words(small)
-        larger = [self.larger[index] for index in np.flatnonzero(is_larger & same_shape)]
+        considered = self.larger
+        if self.with_word:  # too many to look at: those that share the rarest words of its path, and the first few
+            sharing = sorted((self.with_word[word] for word in sorted(place) if word in self.with_word), key=len)
+            considered = [*(path for paths in sharing[:3] for path in paths[:_NAMESAKES]), *self.larger[:_CANDIDATES]]
+        larger = [path for path in dict.fromkeys(considered) if self._is_larger_alike(small, path)]
 
         def likeness(path: Path) -> tuple[int, int]:
             return len(name & _words(path.stem) - _labels(name)), len(place & self._path_words(path))
@@ -124,9 +116,17 @@ class TwinSearch:
             is_labelled = not self._path_words(path).isdisjoint(ORIGINAL_WORDS)
             return round(self._ratio(small, path), 1), is_labelled, likeness(path)
 
-        if len(larger) > _CANDIDATES and len(self.larger) > _PROBES:
+        if self.with_word:
             larger = nlargest(_CANDIDATES, larger, key=likeness)
         return sorted(larger, key=lambda path: (likeness(path)[0], likelihood(path)), reverse=True)
+
+    def _is_larger_alike(self, small: Path, large: Path) -> bool:
+        """Whether it is larger and has the same proportions, up to a pixel of the small one."""
+        if not self.size(large):
+            return False
+        (height, width), (large_height, large_width) = self.size(small), self.size(large)
+        is_larger = large_height >= height * (1 if self.declared else _SMALLEST_RATIO)
+        return is_larger and abs(large_height * width - large_width * height) < large_height + large_width
 
     def _mostly_alike(self, pairs: list[tuple[Path, Path]]) -> bool:
         sample = random.Random(0).sample(pairs, min(len(pairs), _CHECKED_PAIRS))
@@ -152,11 +152,12 @@ class TwinSearch:
 
     def _ratio(self, small: Path, large: Path) -> float:
         """A whole number if the sizes allow it, given that the small image's sides were rounded."""
-        ratio = max(self.sizes[large]) / max(self.sizes[small])
+        ratio = max(self.size(large)) / max(self.size(small))
         return round(ratio) if self._fits(small, large, round(ratio)) else ratio
 
     def _fits(self, small: Path, large: Path, ratio: float) -> bool:
-        sides = zip(self.sizes[small], self.sizes[large], strict=True)
+        """A damaged file fits, so that it is paired, and then reported as damaged."""
+        sides = zip(self.size(small), self.size(large), strict=False)
         return small != large and all(abs(long / ratio - short) < 1 for short, long in sides)
 
     def _path_words(self, path: Path) -> set[str]:
@@ -187,12 +188,12 @@ def _labels(words: set[str]) -> set[str]:
     return {word for word in words if word in ORIGINAL_WORDS + INPUT_WORDS or re.fullmatch(r"x\d+", word)}
 
 
-def _size(path: Path) -> tuple[int, int] | None:
-    """None for a damaged file, which whoever reads it for its pixels will report."""
+def _size(path: Path) -> tuple[int, ...]:
+    """The height and the width, or nothing for a damaged file, which whoever reads it for its pixels will report."""
     try:
         header = read_header(path)
     except (ValueError, OSError):
-        return None
+        return ()
     return header.height, header.width
 
 

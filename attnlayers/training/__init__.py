@@ -1,5 +1,1 @@
 """Training from recipes. It needs the ``train`` extra."""
-
-from ..extras import require
-
-require("train", "training")

@@ -1,3 +1,5 @@
+from inspect import signature
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -7,7 +9,7 @@ import attnlayers as al
 from ..helpers import randomise, small
 from ..reference import carn, mlaan
 
-FAMILIES = ["mlaan", "mlaan-softmax", "hat", "atd", "atd-light", "carn", "carn-m"]
+FAMILIES = ["mlaan", "mlaan-softmax", "hat", "atd", "atd-light", "carn", "carn-m", "swinir"]
 every_family = pytest.mark.parametrize("family", FAMILIES)
 PARAMETERS = {
     "mlaan-x4": 748_336,
@@ -35,7 +37,7 @@ def test_every_variant_enlarges_by_its_scale_and_is_rebuilt_by_its_settings(name
     model, scale = small(name), int(name[-1])
     assert model(torch.rand(2, 3, 5, 7)).shape == (2, 3, 5 * scale, 7 * scale)
     assert model.scale == scale
-    assert sorted(model.settings) == sorted(model.setting_names())
+    assert sorted(model.settings) == sorted(signature(type(model)).parameters.keys() - {"device", "dtype"})
     assert type(model)(**model.settings).settings == model.settings
 
 

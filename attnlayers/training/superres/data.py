@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ...imaging.pixels import to_float, with_channels
-from ..schemas import Data, RealMix
+from ..degradation_tables import RealMix
+from ..schemas import Data
 from .degradation import degrade, trim
 from .images import Images
 from .labels import Labels

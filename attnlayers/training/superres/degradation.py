@@ -12,7 +12,7 @@ from torch import Tensor
 from ...imaging.bicubic import crop_to_multiple, quantise, reduce
 from ...imaging.pixels import from_float, to_float
 from ...imaging.reading import pixels
-from ..schemas import RealMix, Resampling
+from ..degradation_tables import RealMix, Resampling
 
 JPEG_BLOCK = 16  # with chroma subsampling
 LANCZOS_LOBES = 3

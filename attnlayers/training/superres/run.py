@@ -99,11 +99,11 @@ class SuperresRun(Run[SuperresRecipe]):
             raise ValueError(
                 f"{self.out}: the run's folder must be outside the images' folder, or its pictures would be read"
             )
-        self.protect(CURVE, COMPARISON)
 
     def _open(self, given: nn.Module | None) -> tuple[nn.Module, dict[str, Tensor]]:
         """The model, and the state of the run that is resumed, if any."""
         stored, path = self.stored(), self.out / CHECKPOINT
+        self.protect(CURVE, COMPARISON)
         model = None if given is None else copy.deepcopy(getattr(given, "_orig_mod", given)).float()
         if stored is None or (model is not None and stored[0].step == 0):
             model = starting_model(self.recipe, self.reporter.say) if model is None else model

@@ -3,7 +3,8 @@ import pytest
 from torch.testing import assert_close
 
 from attnlayers.imaging.bicubic import quantise, reduce
-from attnlayers.training.schemas import Data, RealMix
+from attnlayers.training.degradation_tables import RealMix
+from attnlayers.training.schemas import Data
 from attnlayers.training.superres import store
 from attnlayers.training.superres.data import Patches
 from attnlayers.training.superres.images import Folders, Images

@@ -17,8 +17,8 @@ from attnlayers.imaging.pixels import to_float
 from attnlayers.models.network import degradation_of
 from attnlayers.pretrained.tensors import read_safetensors, write_safetensors
 from attnlayers.training.checkpoint import CHECKPOINT, load_checkpoint
+from attnlayers.training.degradation_tables import RealMix
 from attnlayers.training.recipe import load_recipe, parse_overrides
-from attnlayers.training.schemas import RealMix
 from attnlayers.training.superres.degradation import degrade
 
 from ...helpers import read, write

@@ -42,7 +42,7 @@ def test_training_beats_bicubic(images, tmp_path, optimizer):
 @pytest.mark.parametrize("name", [name for name in shipped_recipes() if not name.startswith("lagan/")])
 def test_every_shipped_recipe_runs_at_a_reduced_size(name, images, tmp_path, untrained_timm):
     recipe = load_recipe(name)
-    model = recipe.model or recipe.init
+    model = (recipe.model or recipe.init).removesuffix("-real")
     sizes = [f"settings.{key}={value}" for key, value in SMALL[model.split("-")[0]].items()]
     if recipe.init:
         al.save_pretrained(small(model), tmp_path / "init")
@@ -54,7 +54,7 @@ def test_every_shipped_recipe_runs_at_a_reduced_size(name, images, tmp_path, unt
     sizes += ["steps=3", "data.patch=8", "data.batch=2", "finish.patch=12", "compile=false"]
     result = train(images, tmp_path / "run", *sizes, recipe=name)
     assert result.code == 0, result.err
-    assert al.from_pretrained(tmp_path / "run/model").scale == int(model.removesuffix("-real")[-1])
+    assert al.from_pretrained(tmp_path / "run/model").scale == int(model[-1])
 
 
 @pytest.mark.parametrize("model", ["hat-x2", "atd-x3", "carn-m-x4"])
