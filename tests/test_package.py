@@ -42,5 +42,6 @@ def test_every_public_name_is_in_the_api_pages():
 
 def test_every_public_name_imports_without_the_extras():
     optional = {package for packages in EXTRAS.values() for package in packages} - {"filelock"}  # which torch needs
-    code = f"import sys; sys.modules.update(dict.fromkeys({sorted(optional)})); from attnlayers import *; print(train.__name__)"
+    hidden = f"import sys; sys.modules.update(dict.fromkeys({sorted(optional)}))"
+    code = f"{hidden}; from attnlayers import *; print(train.__name__)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "train\n"

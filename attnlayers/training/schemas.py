@@ -89,7 +89,7 @@ class SuperresRecipe(Table, frozen=True):
     """Of a super-resolution network."""
 
     model: str | None = None
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = msgspec.field(default_factory=dict)
     init: str | None = None
     teacher: str | None = None
     steps: Count | None = None
@@ -214,7 +214,7 @@ class GanRecipe(Table, frozen=True):
     """Of the single-image GAN. ``steps`` counts those of one stage."""
 
     model: Literal["lagan"] = "lagan"
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = msgspec.field(default_factory=dict)
     steps: Count = 2000
     seed: Seed = 0
     ema: BelowOne = 0.0

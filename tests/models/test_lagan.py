@@ -85,7 +85,7 @@ def test_format_1_still_computes_the_same():
         (lambda: small("lagan").sample(size=(0, 5)), "each side"),
         (lambda: small("lagan")(torch.rand(2, 3, 9, 9)), "call sample"),
         (lambda: al.upscale(small("lagan"), torch.rand(3, 9, 9)), "does not enlarge"),
-        (lambda: al.from_pretrained(FIXTURES / "gan-checkpoint-v1/saved", scale=2), "unknown setting 'scale'"),
+        (lambda: al.from_pretrained(FIXTURES / "gan-checkpoint-v1/saved", scale=2), "does not enlarge"),
     ],
 )
 def test_mistakes_are_named(call, message):
