@@ -13,6 +13,7 @@ from attnlayers.pretrained.official import export_official
 from attnlayers.pretrained.sources import HubModel, WebFile
 
 from ..helpers import run, small
+from ..models.own import Net
 from .hub_server import COMMIT, serving
 
 HAT_S = "jaideepsingh/upscale_models/HAT/HAT-S_SRx4.pth"
@@ -116,3 +117,10 @@ def test_a_missing_config_is_an_error_and_a_mistyped_path_asks_no_server(hub, tm
     with pytest.raises(FileNotFoundError, match="runs/modle: no such file"):
         al.from_pretrained("runs/modle")
     assert hub.requests == []
+
+
+def test_a_registered_model_of_a_user_makes_the_round_trip(hub):
+    model = Net(3).eval()
+    al.push_to_hub(model, "me/own")
+    assert "by 3. Loading it needs the code that registers `test-net`" in hub.files["me/own/README.md"].decode()
+    assert_close(al.from_pretrained("me/own", Net).state_dict(), model.state_dict())
