@@ -43,7 +43,7 @@ CATALOGUE = {
     ),
     "mlaan-x4-real": Entry(
         Bundled("mlaan-x4-real"),
-        "b4d1b7f2b0b79698dce952708af22c6d2bd68899e00d1ed78fd7d30d216fe916",
+        "489ce2cce665c5b1cb534ca5114ec6cbce25b1d598550283bcc087ea5c5eae67",
         4, 748_336, "CC BY-SA 4.0", degradation="real pictures", measured=_sets(30.63, 27.71),
     ),
     "mlaan-x2-real": Entry(
