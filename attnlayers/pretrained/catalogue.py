@@ -38,13 +38,13 @@ _CARN_M = (
 CATALOGUE = {
     "mlaan-x4": Entry(
         Bundled("mlaan-x4"),
-        "e94b329be442e18c17127408e9a66d6c3781f4fd612c753bf481ee8e843fc4b0",
-        4, 748_336, "CC BY-SA 4.0", measured=_sets(31.89, 28.50),
+        "c9cfdc7e43bc98cbdfc9ec7160aa1cc9121cd190012431e66c1c3a6020fcc651",
+        4, 748_336, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(32.08, 28.56),
     ),
     "mlaan-x4-real": Entry(
         Bundled("mlaan-x4-real"),
         "489ce2cce665c5b1cb534ca5114ec6cbce25b1d598550283bcc087ea5c5eae67",
-        4, 748_336, "CC BY-SA 4.0", degradation="real pictures", measured=_sets(30.63, 27.71),
+        4, 748_336, "CC BY-SA 4.0", degradation="real pictures", measured=_sets(31.41, 28.31),
     ),
     "mlaan-x2-real": Entry(
         Bundled("mlaan-x2-real"),
