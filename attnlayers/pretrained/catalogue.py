@@ -48,8 +48,8 @@ CATALOGUE = {
     ),
     "mlaan-x2-real": Entry(
         Bundled("mlaan-x2-real"),
-        "537cbbec2231005701893117f4a7302b8d2c66c6211e61385a9e06386c47023d",
-        2, 727_564, "CC BY-SA 4.0", degradation="real pictures", measured=_sets(37.65, 33.56),
+        "3c19fa692f4d52c3bf7faaeab303ba74fac93ba6d7620edb4211987ef78c3de5",
+        2, 727_564, "CC BY-SA 4.0", degradation="real pictures", measured=_sets(36.48, 33.16),
     ),
     "mlaan-x2": Entry(
         Bundled("mlaan-x2"),
