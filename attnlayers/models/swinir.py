@@ -35,7 +35,10 @@ _SLOPE = 0.2
 _JPEG_WINDOW = 7  # the official JPEG models have it, and an img_range of 255
 _MASKED = -100.0
 
-VARIANTS: dict[str, Settings] = {"swinir-light": {"dim": 60, "depths": [6] * 4, "upsampler": "direct"}, "swinir": {}}
+VARIANTS: dict[str, Settings] = {
+    "swinir-light": {"dim": 60, "depths": [6] * 4, "num_heads": 6, "upsampler": "direct"},
+    "swinir": {},
+}
 REAL_PHOTO: Settings = {
     "dim": 240,
     "depths": [6] * 9,
@@ -83,7 +86,7 @@ class SwinIR(Transformer):
         in_chans: int = 3,
         dim: int = 180,
         depths: Sequence[int] = (6,) * 6,
-        num_heads: int | Sequence[int] | None = 6,
+        num_heads: int | Sequence[int] | None = None,
         window_size: int = 8,
         shift: bool = True,
         mlp_ratio: float = 2.0,
