@@ -33,7 +33,8 @@ def multiply_adds(case, height, width, dim):
 
 def test_every_public_layer_is_in_the_suite():
     classes = [each for each in map(al.__getattr__, al.__all__) if inspect.isclass(each)]
-    assert {each for each in classes if not issubclass(each, Model)} == {case.layer for case in CASES}
+    layers = {each for each in classes if issubclass(each, torch.nn.Module) and not issubclass(each, Model)}
+    assert layers - {al.TokenAdapter} == {case.layer for case in CASES}  # that one wraps a layer, and takes tokens
 
 
 # 1. Construction
