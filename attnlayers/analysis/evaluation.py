@@ -84,9 +84,7 @@ def scale_of(network: Network | None, asked: int | None) -> int:
 
 
 def checked_set(folder: Path, scale: int, inputs: Path | None = None) -> ImageSet:
-    found = find_set(folder, scale, inputs)
-    if found.problems:
-        raise ValueError(found.problems[0])
+    found = find_set(folder, scale, inputs).checked()
     if scale == 1 and not all(found.supplied.values()):
         raise ValueError(
             f"{folder}: at scale 1 each image would be its own input; name the degraded ones with --inputs"

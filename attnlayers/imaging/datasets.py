@@ -49,6 +49,12 @@ class ImageSet:
         root = _common_folder(self.supplied)
         return {path.relative_to(root).as_posix(): Pair(path, each) for path, each in self.supplied.items()}
 
+    def checked(self) -> "ImageSet":
+        """Return the set, or raise a ValueError for its first problem."""
+        if self.problems:
+            raise ValueError(self.problems[0])
+        return self
+
     def describe(self, made_by: str) -> list[str]:
         """What was found, where the inputs come from, and what was left out."""
         inputs = [path for path in self.supplied.values() if path]
@@ -89,10 +95,7 @@ def find_set(folder: Path, scale: int, inputs: Path | None = None) -> ImageSet:
 
 def find_pairs(folder: Path, scale: int) -> dict[str, Pair]:
     """A set's images by name. Raises a ValueError for its first problem."""
-    found = find_set(folder, scale)
-    if found.problems:
-        raise ValueError(found.problems[0])
-    return found.pairs
+    return find_set(folder, scale).checked().pairs
 
 
 def _add_declared(found: ImageSet, images: list[Path], inputs: Path, scale: int) -> None:

@@ -58,7 +58,7 @@ class Patches:
         """A square of an original and of its supplied input; or else one with a margin, to make the input from."""
         path = self.originals[_by_area(self.cumulative_area, random)]
         original, patch = self.images.store.pixels(path), settings.patch
-        if supplied := _supplied(self.images.training[path], scale, settings):
+        if supplied := self._supplied(self.images.training[path], scale):
             return _paired_crops(self.images.store.pixels(supplied), original, patch, scale, random)
         spans, padding = [], []
         for length in original.shape[:2]:  # at any pixel offset, which multiplies the inputs by scale^2
@@ -68,7 +68,7 @@ class Patches:
             padding.append((max(-start, 0), max(stop - length, 0)))
         return [np.pad(original[tuple(spans)], [*padding, (0, 0)], mode="symmetric")]
 
-    def validation_pairs(self, settings: Data, scale: int) -> list[tuple[Tensor, Tensor]]:
+    def validation_pairs(self, scale: int) -> list[tuple[Tensor, Tensor]]:
         """The input and the truth for the centre of each validation image, at most 512 pixels a side."""
         pairs = []
         for index, (path, inputs) in enumerate(self.images.held_out.items()):
@@ -76,18 +76,18 @@ class Patches:
             height, width = (min(length, VALIDATION_SIDE) // scale for length in original.shape[:2])
             box = ((original.shape[0] // scale - height) // 2, (original.shape[1] // scale - width) // 2, height, width)
             truth = self._tensor(_box(original, *box, scale))
-            if supplied := _supplied(inputs, scale, settings):
+            if supplied := self._supplied(inputs, scale):
                 pairs.append((self._tensor(_box(self.images.store.pixels(supplied), *box)), truth))
             else:
                 pairs.append((degrade(truth, scale, self.mix, np.random.default_rng(index)), truth))
         return pairs
 
+    def _supplied(self, inputs: dict[int, Path], scale: int) -> Path | None:
+        """The set's own input, unless a mix makes every input."""
+        return inputs.get(scale) if self.mix is None else None
+
     def _tensor(self, array: np.ndarray) -> Tensor:
         return with_channels(to_float(array), self.channels)
-
-
-def _supplied(inputs: dict[int, Path], scale: int, settings: Data) -> Path | None:
-    return inputs.get(scale) if settings.degradation in (None, "bicubic") else None
 
 
 def _by_area(cumulative_area: np.ndarray, random: np.random.Generator) -> int:

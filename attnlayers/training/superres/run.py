@@ -125,7 +125,7 @@ class SuperresRun(Run[SuperresRecipe]):
         if labels and not 0 < self.record.step == self.record.steps:  # a finished run has deleted its labels
             make_labels(labels, self.accelerator, self.reporter)
         self.patches = Patches(images, network.in_chans, self.recipe.seed, self.recipe.mix, labels)
-        self.pairs = self.patches.validation_pairs(self.recipe.data, network.scale)
+        self.pairs = self.patches.validation_pairs(network.scale)
         self.validated = as_network(self.learner.average)
 
     def _complete(self) -> None:

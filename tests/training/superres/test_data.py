@@ -43,7 +43,7 @@ def test_supplied_inputs_are_used_and_line_up(original, supplied, tmp_path):
     write(tmp_path / supplied, small)
     patches, settings = Patches(checked(tmp_path), 3, seed=0), Data(patch=8, permute_colours=True)
     assert patches.originals == [tmp_path / original]
-    for inputs, targets in [patches.batch(settings, 0, range(16)), *patches.validation_pairs(settings, 2)]:
+    for inputs, targets in [patches.batch(settings, 0, range(16)), *patches.validation_pairs(2)]:
         assert inputs.equal(targets[..., ::2, ::2])
 
 
