@@ -1,13 +1,16 @@
 PYTHON ?= python3
-DEVICE ?= cpu
+MINUTES ?= 8
+REPORT ?= gpu-report.md
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 CSRC := attnlayers/ops/backends/native/csrc
 RUNNER := -std=c++17 -O2 -g -ffp-contract=fast -pthread -Wall -Wextra -Werror -I$(CSRC) $(CSRC)/*.cpp tests/native/runner.cpp
+REPORT_NEEDS := accelerate einops hypothesis lazy_loader matplotlib msgspec psutil pytest pyvips skimage spandrel \
+	tensorboard tifffile timm torch typer xdist
 KERNEL_TESTS := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/ops/test_operations.py tests/fused/test_kernels.py
 
-.PHONY: demo test test-gpu test-asan test-neon lint docs dist bench
+.PHONY: demo test test-gpu gpu-report test-asan test-neon lint docs dist bench
 
 demo: $(READY)
 	photo=$$($(BIN)/python -c "import skimage.data as d; print(d.data_dir)")/astronaut.png && \
@@ -19,6 +22,13 @@ test: $(READY)
 test-gpu: $(READY)
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no CUDA device'"
 	$(BIN)/pytest tests/gpu
+
+# It uses PYTHON as it is if that has the packages, so that it needs no network. Otherwise it makes the environment.
+gpu-report:
+	python=$(PYTHON); \
+	$$python -c "import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, sys.argv[1:])))" $(REPORT_NEEDS) \
+		|| { $(MAKE) $(READY) && python=$(BIN)/python; } \
+		&& $$python -m benchmarks.gpu_report --device $(or $(DEVICE),cuda) --minutes $(MINUTES) --output $(REPORT)
 
 test-asan: $(READY)
 	mkdir -p build
@@ -47,7 +57,7 @@ dist: $(READY)
 	test "$$(wc -c < "$$(ls dist/*.whl)")" -lt 10000000
 
 bench: $(READY)
-	$(BIN)/python -m benchmarks.speed --device $(DEVICE)
+	$(BIN)/python -m benchmarks.speed --device $(or $(DEVICE),cpu)
 
 $(READY): pyproject.toml CMakeLists.txt $(wildcard $(CSRC)/*)
 	$(PYTHON) -m venv $(VENV)

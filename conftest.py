@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+os.environ["ATTNLAYERS_DEVICE"] = "cpu"  # results are exact there alone; tests/gpu names its device itself
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, so it comes before any test
 

@@ -24,6 +24,7 @@ SIDES = {
     "plain": "ours, plain",
     "fused": "ours, fused",
     "upscale": "`al.upscale`",
+    "sdpa": "ours, on SDPA",
     "triton": "ours, on Triton",
     "spandrel": "spandrel",
     "oracle": "the test oracle",
@@ -38,12 +39,15 @@ class Contender:
     batch: int = 1
     training: bool = False
     bf16: bool = False
-    compiled: bool = False
-    groups: int | None = None  # cut a transformer down to this many residual groups
+    compiler: str | None = None  # a backend of torch.compile
+    depths: tuple[int, ...] | None = None  # to cut a transformer down
 
     def how(self) -> str:
         words = [SIDES[self.side], "bf16" if self.bf16 else "float32"]
-        return ", ".join([*words, "compiled"] if self.compiled else words)
+        return ", ".join([*words, "compiled"] if self.compiler else words)
+
+    def work(self) -> str:
+        return f"{'training step' if self.training else 'inference'}, {self.batch}x{self.size}x{self.size}"
 
     def build(self, device: str) -> tuple[nn.Module, Tensor]:
         torch.manual_seed(0)
@@ -55,7 +59,7 @@ class Contender:
 
             channels, module = 3, Compact(num_feat=64, num_conv=32, upscale=4).to(device)
         else:
-            settings = {"depths": [6] * self.groups} if self.groups else {}
+            settings = {"depths": self.depths} if self.depths else {}
             channels, module = 3, al.create_model(self.subject, **settings, device=device)
         return module, torch.rand(self.batch, channels, self.size, self.size, device=device)
 
@@ -68,8 +72,8 @@ class Contender:
 def serve(contender: Contender, device: str, pipe: Connection) -> None:
     """Answer each request with one run's seconds and the peak bytes so far above the idle process."""
     warnings.simplefilter("ignore")
-    step = _prepare(contender, device)
-    peak = _watch_memory(device)
+    step = prepare(contender, device)
+    peak = watch_memory(device)
     pipe.send("ready")
     while pipe.recv():
         began = time.perf_counter()
@@ -83,11 +87,14 @@ def serve(contender: Contender, device: str, pipe: Connection) -> None:
         pipe.send((time.perf_counter() - began, peak()))
 
 
-def _prepare(contender: Contender, device: str) -> Callable[[], None]:
+def prepare(contender: Contender, device: str) -> Callable[[], None]:
     module, x = contender.build(device)
     if contender.side == "spandrel" and isinstance(module, Network):
         module = _peer(module).to(device)
     module.train(contender.training)
+    for part in module.modules():  # or the compiler would give up on most of spandrel's blocks, whose rates differ
+        if hasattr(part, "drop_prob"):
+            part.drop_prob = 0.0
     forward: Callable[[Tensor], Tensor] = module
     if contender.side == "oracle":
         forward = _oracle(contender.subject, module)
@@ -95,20 +102,20 @@ def _prepare(contender: Contender, device: str) -> Callable[[], None]:
         forward = al.fuse(module)
     elif contender.side == "upscale":
         forward = partial(al.upscale, module, precision="bf16" if contender.bf16 else "float32")
-    if contender.compiled:  # block by block on both sides: whole networks take many minutes to compile
+    if contender.compiler:  # block by block on both sides: whole networks take many minutes to compile
         blocks = [
             m for m in module.modules() if re.fullmatch("MLAAB|HAB|OCAB|ATD(Transformer)?Layer", type(m).__name__)
         ]
         assert blocks, "found no blocks to compile"
         for block in blocks:
-            block.compile(dynamic=False)
+            block.compile(dynamic=False, backend=contender.compiler)
     optimizer = torch.optim.Adam(module.parameters(), 1e-5, fused=True) if contender.training else None
 
     def step() -> None:
         with (
             torch.set_grad_enabled(contender.training),
             torch.autocast(device, torch.bfloat16, enabled=contender.bf16),
-            al.attention_backend("triton") if contender.side == "triton" else nullcontext(),
+            al.attention_backend(contender.side) if contender.side in ("sdpa", "triton") else nullcontext(),
         ):
             y = forward(x)
         if optimizer is not None:
@@ -142,7 +149,7 @@ def _oracle(subject: str, module: nn.Module) -> Callable[[Tensor], Tensor]:
     }[subject]
 
 
-def _watch_memory(device: str) -> Callable[[], int]:
+def watch_memory(device: str) -> Callable[[], int]:
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         idle = torch.cuda.memory_allocated()

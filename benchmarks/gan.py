@@ -15,12 +15,10 @@ COMPARISON = ["pyramid.max_side=60", "pyramid.stages=3"]
 HEADER = ["SIFID", "Diversity", "Minutes", "Peak MB"]
 
 
-def measure(image: Path, overrides: list[str]) -> list[float]:
+def measure(recipe: str, image: Path, overrides: list[str]) -> list[float]:
     Path("runs").mkdir(exist_ok=True)
     out = Path(tempfile.mkdtemp(prefix=f"gan-{image.stem}-", dir="runs"))
-    seconds, peak = run_command(
-        "train", "lagan/quick", "--data", image, "--out", out, *(f"--set={x}" for x in overrides)
-    )
+    seconds, peak = run_command("train", recipe, "--data", image, "--out", out, *(f"--set={x}" for x in overrides))
     run_command("sample", out / "model", "-n", SAMPLES, "--seed", 1, "-o", out / "samples")
     scores = json.loads(subprocess.check_output([*COMMAND, "sifid", out / "real.png", out / "samples", "--json"]))
     print(out, scores["sifid"], scores["diversity"], flush=True)
@@ -29,23 +27,29 @@ def measure(image: Path, overrides: list[str]) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", choices=["quick", "attention"], help="the recipe on each image, or each kind on one")
+    parser.add_argument("suite", choices=["quick", "paper", "attention"], help="a recipe, or each kind of attention")
     parser.add_argument("images", nargs="+", type=Path)
     options = parser.parse_args()
-    if options.suite == "quick":
+    recipe = "lagan/paper" if options.suite == "paper" else "lagan/quick"
+    if options.suite != "attention":
         first, overrides = "Image", []
-        results = {image.name: measure(image, []) for image in options.images}
+        results = {image.name: measure(recipe, image, []) for image in options.images}
         results["mean"] = [fmean(column) for column in zip(*results.values(), strict=True)]
     else:
         first, overrides, (image,) = "Attention", COMPARISON, options.images
-        results = {x: measure(image, [*overrides, f"settings.attention={x}"]) for x in ("linear", "self", "none")}
+        results = {
+            x: measure(recipe, image, [*overrides, f"settings.attention={x}"]) for x in ("linear", "self", "none")
+        }
+
+    from attnlayers.devices import resolve_device
 
     from .report import write_table
 
     rows = [[name, f"{a:.3f}", f"{b:.2f}", f"{c:.1f}", f"{d:,.0f}"] for name, (a, b, c, d) in results.items()]
     command = f"python -m benchmarks.gan {options.suite} {' '.join(image.name for image in options.images)}"
-    note = f"`lagan/quick`{''.join(f', `{x}`' for x in overrides)}; one run and {SAMPLES} samples a row."
-    write_table(f"cpu-gan-{options.suite}", command, "cpu", [first, *HEADER], rows, note)
+    note = f"`{recipe}`{''.join(f', `{x}`' for x in overrides)}; one run and {SAMPLES} samples a row."
+    device = resolve_device().type
+    write_table(f"{device}-gan-{options.suite}", command, device, [first, *HEADER], rows, note)
 
 
 if __name__ == "__main__":

@@ -1,39 +1,56 @@
-"""Training patches a second from one process, cut from 2K originals."""
+"""The host's time for a batch of training patches: ``python -m benchmarks.loader``."""
 
 import tempfile
 import time
 from pathlib import Path
+from statistics import fmean
 
 import pyvips
+import torch
 from skimage import data
 
 from attnlayers.training.degradation_tables import RealMix
 from attnlayers.training.schemas import Data
-from attnlayers.training.superres.data import Patches
+from attnlayers.training.superres.batches import Reader
 from attnlayers.training.superres.images import Folders, Images
+from attnlayers.training.superres.sampling import Sampler
 from attnlayers.training.superres.store import Store
 
 from .report import write_table
 
-STEPS, BATCH = 20, 32
+IMAGES, WARM_UP, STEPS, SCALE = 32, 20, 100, 4
+SETTINGS = Data(patch=64, batch=64)
+MIXES = {"`bicubic`": None, "`real`, without WebP": RealMix(webp=0), "`real`": RealMix()}
+
+
+def milliseconds(sampler: Sampler, is_resident: bool) -> float:
+    resident = frozenset(table.path for table in sampler.tables() if is_resident)
+    reader, seconds = Reader(sampler, channels=3, rank=0, processes=1, resident=resident), []
+    for step in range(WARM_UP + STEPS):
+        began = time.perf_counter()
+        reader.read(SETTINGS, step)
+        seconds.append(time.perf_counter() - began)
+    return 1e3 * fmean(seconds[WARM_UP:])
 
 
 def main() -> None:
-    rows = []
+    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as temporary:
         folder, photo = Path(temporary), pyvips.Image.new_from_array(data.astronaut(), interpretation="srgb")
-        for index in range(8):
-            photo.embed(index, 0, 2040, 1356, extend="mirror").write_to_file(folder / f"{index}.png")
-        images = Images(Folders(folder), [4], Store(folder / ".cache"))
-        images.check(64, skip_small=False)
-        for degradation, mix in (("bicubic", None), ("real", RealMix())):
-            patches = Patches(images, 3, seed=0, mix=mix)
-            began = time.perf_counter()
-            for step in range(STEPS):
-                patches.batch(Data(patch=64), step, range(BATCH))
-            rows.append([degradation, f"{STEPS * BATCH / (time.perf_counter() - began):.0f}"])
-    note = "64x64 inputs at x4, from 2040x1356 originals that are in the page cache."
-    write_table("cpu-loader", "python -m benchmarks.loader", "cpu", ["Degradation", "Patches a second"], rows, note)
+        for index in range(IMAGES):
+            photo.embed(index, 0, 2040, 1356, extend="mirror").write_to_file(folder / f"{index}.tif")
+        images = Images(Folders(folder), [SCALE], Store(folder / ".cache"))
+        images.check(SETTINGS.patch, skip_small=False)
+        rows = [
+            [name, *(f"{milliseconds(Sampler(images, 0, mix), is_resident):.1f}" for is_resident in (False, True))]
+            for name, mix in MIXES.items()
+        ]
+    note = (
+        f"Milliseconds for {SETTINGS.batch} inputs of {SETTINGS.patch}x{SETTINGS.patch} at x{SCALE}, from {IMAGES} "
+        f"originals of 2040x1356 in the page cache. Each is the mean of {STEPS} batches, after {WARM_UP} others."
+    )
+    header = ["Degradation", "Images on the host", "Images on the GPU"]
+    write_table("cpu-loader", "python -m benchmarks.loader", "cpu", header, rows, note)
 
 
 if __name__ == "__main__":

@@ -17,12 +17,17 @@ def hardware(device: str) -> str:
     info = Path("/proc/cpuinfo").read_text()
     name = "".join(re.findall(r"model name\s*: (.*)", info)[:1]) or "a CPU"
     extension = f" with {library.active.instruction_set.title}" if library.active else ", without native kernels"
-    return f"{name}{extension}, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
+    threads = "1 thread" if torch.get_num_threads() == 1 else f"{torch.get_num_threads()} threads"
+    return f"{name}{extension}, {threads}"
+
+
+def markdown_table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
 
 
 def write_table(name: str, command: str, device: str, header: list[str], rows: list[list[str]], note: str = "") -> None:
-    table = ["| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows]]
-    text = "\n".join([f"`{command}` on {hardware(device)}, torch {torch.__version__}. {note}".strip(), "", *table, ""])
+    caption = f"`{command}` on {hardware(device)}, torch {torch.__version__}. {note}".strip()
+    text = f"{caption}\n\n{markdown_table(header, rows)}\n"
     RESULTS.mkdir(parents=True, exist_ok=True)
     (RESULTS / f"{name}.md").write_text(text, encoding="utf-8")
     print(text, flush=True)

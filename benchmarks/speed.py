@@ -69,10 +69,10 @@ def suites(device: str) -> dict[str, list[Race]]:
     plain, fused, bf16 = {"side": "plain"}, {"side": "fused"}, {"bf16": True}
     every_way = [plain, fused, fused | bf16, {"side": "upscale"}]
     patches = {"size": 64, "batch": 8 if gpu else 2, "training": True}
-    compiled = [{"compiled": True}, plain, plain | {"compiled": True}, fused]
-    whole_or_cut = {"size": 256} if gpu else {"size": 128, "groups": 1}
-    uncompiled = fused | {"compiled": False}
-    mlaan_step = Contender("mlaan-x4", "plain", training=True, compiled=True)
+    compiled = [{"compiler": "inductor"}, plain, plain | {"compiler": "inductor"}, fused]
+    whole_or_cut = {"size": 256} if gpu else {"size": 128, "depths": (6,)}
+    uncompiled = fused | {"compiler": None}
+    mlaan_step = Contender("mlaan-x4", "plain", training=True, compiler="inductor")
     recipes = [{"batch": 16, "size": 48}, {"batch": 4, "size": 32}]  # of mlaan/x4 and finetune
     return {
         "targets": [
@@ -161,8 +161,8 @@ def product_rate(device: str, bf16: bool) -> float:
 def describe(race: Race, results: list[Result], rates: dict[bool, float]) -> list[list[str]]:
     rows, first, baseline = [], race[0], results[0].fair
     for each, (fair, default) in zip(race, results, strict=True):
-        subject = each.subject + (f", {each.groups} group" if each.groups else "")
-        work = f"{'step' if each.training else 'inference'}, {each.batch}x{each.size}x{each.size}"
+        subject = each.subject + (", one group" if each.depths else "")
+        work = each.work()
         if fair is None or default is None:
             rows.append([subject, work, each.how(), "out of memory", "", "", "", ""])
             continue
@@ -173,7 +173,7 @@ def describe(race: Race, results: list[Result], rates: dict[bool, float]) -> lis
             speed_up = f"{ratio:.2f}x {name}" if first.subject == each.subject else f"{ratio:.2f}x {first.subject}"
         rate = each.flops() / median(fair.seconds)
         achieved = f"{rate / 1e9:,.0f} ({rate / rates[each.bf16]:.0%})"
-        memory = "" if each.compiled else f"{default.peak / 1e6:,.0f}"  # the compiler's own memory would count
+        memory = "" if each.compiler else f"{default.peak / 1e6:,.0f}"  # the compiler's own memory would count
         seconds, default_seconds = (f"{median(timing.seconds):.3g}" for timing in (fair, default))
         rows.append([subject, work, each.how(), seconds, speed_up, achieved, default_seconds, memory])
     return rows

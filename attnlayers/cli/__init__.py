@@ -13,6 +13,7 @@ from .explain import explain
 from .export import export
 from .info import global_options, info
 from .models import models
+from .options import advising_on_memory
 from .publish import publish
 from .sample import sample
 from .sifid import sifid
@@ -53,7 +54,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name may have letters that the terminal lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), advising_on_memory("try a smaller image or model, or another --device"):
             warnings.showwarning = lambda message, *rest, **keywords: print(plain(message), file=sys.stderr)
             sys.exit(app(sys.argv[1:] or ["--help"], prog_name="attnlayers", standalone_mode=False))
     except typer.TyperException as error:

@@ -1,6 +1,7 @@
 """What several commands share."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
@@ -37,15 +38,25 @@ def load_model(name: str, scale: int | None = None) -> "nn.Module":
 
 
 def on_device(model: AnyModel, device: str) -> AnyModel:
-    import torch
+    from ..devices import resolve_device
 
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    return model.to(resolve_device(device))
+
+
+@contextmanager
+def advising_on_memory(advice: str) -> Iterator[None]:
+    """Turn PyTorch's out-of-memory errors into a MemoryError of one line."""
     try:
-        torch.ones(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"cannot use the device {device!r}: {str(error).splitlines()[0]}") from None
-    return model.to(device)
+        yield
+    except RuntimeError as error:
+        import torch
+
+        from ..devices import is_out_of_memory
+
+        if not is_out_of_memory(error):
+            raise
+        which = "the GPU" if isinstance(error, torch.OutOfMemoryError) or "CUDA" in str(error) else "this machine"
+        raise MemoryError(f"{which} is out of memory; {advice}") from None
 
 
 def refuse_existing(outputs: Iterable[Path], overwrite: bool, inputs: Collection[Path] = ()) -> None:

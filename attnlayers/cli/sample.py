@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from ..checks import check_int
 from ..terminal import console, plain, progress_bar
-from .options import Device, Overwrite, on_device, refuse_existing
+from .options import Device, Overwrite, advising_on_memory, refuse_existing
 
 MAX_COUNT = 100_000
 MAX_PIXELS = 4096 * 4096
@@ -29,9 +29,9 @@ def sample(
     check_int("--seed", seed, 0, 2**32 - 1)
     shape = None if size is None else parse_size(size)
 
-    import psutil
     import torch
 
+    from ..devices import free_memory, resolve_device
     from ..imaging.sheets import MAX_ON_SHEET, SHEET, contact_sheet, thumbnail
     from ..imaging.writing import write_tensor
     from ..models.lagan import LAGAN
@@ -44,11 +44,11 @@ def sample(
         raise ValueError(f"{model} enlarges images and does not draw them; train a GAN with the recipe lagan/quick")
     height, width = shape or generator.size
     needed = 4 * _FLOATS_PER_FEATURE * generator.settings["dim"] * height * width
-    if needed > psutil.virtual_memory().available:
-        raise MemoryError(f"{width}x{height} needs about {needed / 1e9:.1f} GB of memory, more than is free")
-    generator, stream = on_device(generator, device), torch.Generator().manual_seed(seed)
+    if needed > free_memory(chosen := resolve_device(device)):
+        raise MemoryError(f"{width}x{height} needs about {needed / 1e9:.1f} GB, more than is free on {chosen}")
+    generator, stream = generator.to(chosen), torch.Generator().manual_seed(seed)
     shown: list[torch.Tensor] = []
-    with progress_bar(console()) as bar:
+    with progress_bar(console()) as bar, advising_on_memory("choose a smaller --size"):
         for path in bar.track(paths, description="sampling"):
             image = generator.draw(shape, stream)[0].cpu()
             write_tensor(image, path, overwrite)

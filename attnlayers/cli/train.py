@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..extras import require
+from .options import Device, advising_on_memory
 
 
 def train(
@@ -22,19 +23,31 @@ def train(
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="Change a key of the recipe, as in steps=500."),
     ] = None,
+    device: Device = "auto",
 ) -> None:
     """Train a model from a recipe. The same command resumes an interrupted run."""
     require("train", "training")
     from ..training.recipe import load_recipe, parse_overrides
 
     changes = parse_overrides(overrides or [])
-    load_recipe(recipe, changes)  # a mistake in it is told before the slow imports
-
-    import torch
+    loaded = load_recipe(recipe, changes)  # so that a mistake in it is reported before the slow imports
 
     from ..training.api import train
+    from ..training.schemas import GanRecipe
 
-    try:
-        train(recipe, data, out, overrides=changes, inputs=inputs, val=val, val_inputs=val_inputs, unpaired=unpaired)
-    except torch.OutOfMemoryError:
-        raise MemoryError("the GPU is out of memory; add --set accumulate=4 or --set checkpointing=true") from None
+    if isinstance(loaded, GanRecipe):
+        advice = "lower pyramid.max_side or settings.dim with --set"
+    else:
+        advice = "add --set accumulate=4 or --set checkpointing=true"
+    with advising_on_memory(advice):
+        train(
+            recipe,
+            data,
+            out,
+            overrides=changes,
+            inputs=inputs,
+            val=val,
+            val_inputs=val_inputs,
+            unpaired=unpaired,
+            device=device,
+        )

@@ -54,8 +54,8 @@ def upscale(
     import pyvips
 
     from ..imaging.reading import Header
-    from ..imaging.upscale import Upscaler
     from ..imaging.upscale_file import Size
+    from ..imaging.upscaler import Upscaler
     from .upscale_plan import plan_outputs
     from .upscale_run import Choice, Options, UpscaleRun
 

@@ -2,16 +2,19 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from ..devices import CPU, free_memory
 from ..imaging.files import FORMAT_NAMES
 from ..imaging.reading import Header, read_header
-from ..imaging.upscale import Upscaler
-from ..imaging.upscale_file import Output, Size, upscale_file
+from ..imaging.upscale_file import Output, Size, Unsaved, enlarge_file
+from ..imaging.upscaler import Upscaler
 from ..models.base import fingerprint
 from ..storage import remove_abandoned_partials
 from ..terminal import console, plain, progress_bar
@@ -20,6 +23,7 @@ from .upscale_plan import Ledger, Plan, comparison_path
 _FAULTS = (ValueError, OSError, MemoryError)  # of one file; anything else stops the run
 _LOCATION = "the location, which --keep-location keeps"
 _NAMED_AT_MOST = 5
+_OVERLAP_SHARE = 0.25  # of the free memory, which an image may hold while the next is enlarged
 
 
 class Options(NamedTuple):
@@ -63,6 +67,7 @@ class UpscaleRun:
         self.ledger = None if plan.folder is None else Ledger(plan.folder)
         self.outcomes = {source: Outcome(str(source), str(output)) for source, output in plan.outputs.items()}
         self.settings: dict[str, str] = {}  # a hash for each model
+        self.saving: Future | None = None  # the last image that was handed to the encoder's thread
 
     def warn(self, text: str) -> None:
         self.console.print(plain(text))
@@ -79,7 +84,7 @@ class UpscaleRun:
         for name, upscaler in {job.choice.name: job.choice.upscaler for job in jobs.values()}.items():
             precisions = {upscaler.precision_for(job.header.dtype) for job in jobs.values() if job.choice.name == name}
             self.say(f"{name} on {upscaler.device} in {' and '.join(sorted(precisions))}")
-        with progress_bar(console(quiet=True) if self.quiet else self.console) as bar:
+        with progress_bar(console(quiet=True) if self.quiet else self.console) as bar, ThreadPoolExecutor(1) as encoder:
             task, done = bar.add_task("", total=sum(job.header.nbytes for job in jobs.values())), 0
 
             def advance(before: int, share: int, fraction: float) -> None:
@@ -87,8 +92,10 @@ class UpscaleRun:
 
             for number, (source, job) in enumerate(jobs.items(), 1):
                 bar.update(task, completed=done, description=f"{number}/{len(jobs)} {plain(source.name)}")
-                self._upscale(source, job, partial(advance, done, job.header.nbytes))
+                self._upscale(source, job, partial(advance, done, job.header.nbytes), encoder)
                 done += job.header.nbytes
+            if self.saving is not None:
+                self.saving.result()
         self._summarise()
         return not self._errors()
 
@@ -133,23 +140,41 @@ class UpscaleRun:
     def _inputs(self) -> set[tuple[int, int]]:
         return {_identity(path) for path in self.plan.outputs if path.exists()}
 
-    def _upscale(self, source: Path, job: Job, advance: Callable[[float], object]) -> None:
-        output, comparison = job.outputs[0], job.outputs[1] if self.options.compare else None
-        try:
-            dropped = upscale_file(
-                job.choice.upscaler,
+    def _upscale(self, source: Path, job: Job, advance: Callable[[float], object], encoder: Executor) -> None:
+        """Enlarge one image. With a GPU, the ``encoder`` saves it while the next one is enlarged."""
+        upscaler, comparison = job.choice.upscaler, job.outputs[1] if self.options.compare else None
+        with self._recording_failure(source):
+            unsaved = enlarge_file(
+                upscaler,
                 source,
-                output,
+                job.outputs[0],
                 self.options.size,
                 comparison=comparison,
                 keep_location=self.options.keep_location,
                 advance=advance,
             )
-        except _FAULTS as error:
-            self._fail(source, error)
-        else:
+            has_room_for_two = upscaler.memory is None and unsaved.host_bytes < _OVERLAP_SHARE * free_memory(CPU)
+            if upscaler.on_gpu:
+                earlier, self.saving = self.saving, encoder.submit(self._save, source, unsaved)
+                if earlier is not None:
+                    earlier.result()
+                if not has_room_for_two:
+                    self.saving.result()
+            else:
+                self._save(source, unsaved)
+
+    def _save(self, source: Path, unsaved: Unsaved) -> None:
+        with self._recording_failure(source):
+            dropped = unsaved.save()
             self.outcomes[source].status = "written"
             self.outcomes[source].left_out = [_LOCATION, *dropped.others] if dropped.location else dropped.others
+
+    @contextmanager
+    def _recording_failure(self, source: Path) -> Iterator[None]:
+        try:
+            yield
+        except _FAULTS as error:
+            self._fail(source, error)
 
     def _fail(self, source: Path, error: Exception) -> None:
         is_named = any(str(path) in str(error) for path in (source, self.plan.outputs[source]))

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
-from timm.layers import DropPath, Mlp, Sigmoid, SqueezeExcite
+from timm.layers import Mlp, Sigmoid, SqueezeExcite
 from torch import Tensor, nn
 
 from .. import ops
+from ..layers.drop_path import DropPath
 from ..layers.hat import CAB, HAB, OCAB, FeedForward
 from ..layers.layout import to_map, to_tokens
 from ..layers.parts import LayerNorm2d

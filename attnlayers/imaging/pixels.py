@@ -4,20 +4,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..devices import CPU, send
+
 _OVERSHOOT = 0.5  # resampling and networks leave [0, 1] by less than this
 
 
-def to_float(array: np.ndarray, dtype: torch.dtype = torch.float32) -> Tensor:
-    """From an (H, W, C) array, of integers or of floats in [0, 1], to (C, H, W) in [0, 1]."""
-    return torch.from_numpy(array.astype(np.float64)).permute(2, 0, 1).to(dtype) / _peak(array.dtype)
+def to_float(array: np.ndarray, dtype: torch.dtype = torch.float32, device: torch.device = CPU) -> Tensor:
+    """Convert an (..., H, W, C) array, of integers or of floats in [0, 1], to (..., C, H, W) in [0, 1]."""
+    carrier = np.uint8 if array.dtype == np.uint8 else np.float64 if dtype == torch.float64 else np.float32
+    return send(array.astype(carrier, order="C"), device).movedim(-1, -3).to(dtype) / _peak(array.dtype)
 
 
 def from_float(image: Tensor, dtype: np.dtype) -> np.ndarray:
-    """The way back from `to_float`, clamped and rounded."""
+    """Convert a (C, H, W) tensor back to an (H, W, C) array, clamped and rounded. A GPU does that work itself."""
     levels = image.clamp(0, 1)
     if dtype.kind == "u":
-        levels.mul_(_peak(dtype)).add_(0.5)
-    return levels.permute(1, 2, 0).numpy().astype(dtype, order="C")
+        levels = levels.mul_(_peak(dtype)).add_(0.5).to(torch.uint8 if dtype == np.uint8 else torch.int32)
+    return levels.permute(1, 2, 0).contiguous().numpy(force=True).astype(dtype, copy=False)
 
 
 def _peak(dtype: np.dtype) -> int:
@@ -31,8 +34,8 @@ def with_channels(image: Tensor, channels: int) -> Tensor:
     if (image.shape[-3], channels) == (1, 3):
         return image.repeat_interleave(3, -3)
     if (image.shape[-3], channels) == (3, 1):
-        luma = image.new_tensor([65.481, 128.553, 24.966]) / 219
-        return (image * luma[:, None, None]).sum(-3, keepdim=True)
+        red, green, blue = image.split(1, -3)
+        return 0.299 * red + 0.587 * green + 0.114 * blue
     raise ValueError(f"cannot turn an image of {image.shape[-3]} channels into one of {channels}")
 
 

@@ -1,7 +1,7 @@
 """Tiles: running a network on one, whatever its channels, and blending them a band of the output at a time."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 
 import torch
@@ -14,55 +14,49 @@ from .pixels import with_channels
 Forward = Callable[[Tensor], Tensor]
 
 
-@dataclass(frozen=True)
-class Grid:
-    """Square tiles of side ``tile``, in input pixels, with the meanings of `Tiling`."""
+def with_tile(tiling: Tiling, tile: int) -> Tiling:
+    """Fit a network's tiling to tiles of at most this side. They are whole windows, and at least two of them."""
+    step = tiling.multiple
+    tile = max(tile // step, 2) * step
+    overlap = min(math.ceil(tiling.overlap / step), tile // (2 * step)) * step  # so that no pixel is in three tiles
+    margin = tiling.margin * min(overlap, tiling.overlap) // tiling.overlap
+    return tiling._replace(tile=tile, overlap=overlap, margin=margin)
 
-    tile: int
-    overlap: int
-    margin: int
 
-    @classmethod
-    def of(cls, tiling: Tiling, tile: int) -> "Grid":
-        """Tiles of at most this side (but at least two windows), aligned to the network's windows."""
-        step = tiling.multiple
-        tile = max(tile // step, 2) * step
-        overlap = min(-(-tiling.overlap // step), tile // (2 * step)) * step  # no pixel is in three tiles
-        return cls(tile, overlap, tiling.margin * min(overlap, tiling.overlap) // tiling.overlap)
+def _spans(tiling: Tiling, length: int) -> list[slice]:
+    starts = range(0, max(length - tiling.overlap, 1), tiling.tile - tiling.overlap)
+    return [slice(start, min(start + tiling.tile, length)) for start in starts]
 
-    def spans(self, length: int) -> list[slice]:
-        starts = range(0, max(length - self.overlap, 1), self.tile - self.overlap)
-        return [slice(start, min(start + self.tile, length)) for start in starts]
 
-    def weights(self, span: slice, length: int, scale: int) -> Tensor:
-        """A tile's share of each of its output positions along one axis. The shares of all tiles sum to 1."""
-        shared, dropped = self.overlap * scale, self.margin * scale
-        rise = ((torch.arange(shared) + 0.5 - dropped) / (shared - 2 * dropped)).clamp(0, 1)
-        weights = torch.ones((span.stop - span.start) * scale)
-        if span.start > 0:
-            weights[:shared] = rise
-        if span.stop < length:
-            weights[-shared:] = 1 - rise
-        return weights
+def _blend_weights(tiling: Tiling, span: slice, length: int, scale: int, device: torch.device) -> Tensor:
+    """A tile's share of each of its output positions along one axis. The shares of all tiles sum to 1."""
+    shared, dropped = tiling.overlap * scale, tiling.margin * scale
+    rise = ((torch.arange(shared, device=device) + 0.5 - dropped) / (shared - 2 * dropped)).clamp(0, 1)
+    weights = torch.ones((span.stop - span.start) * scale, device=device)
+    if span.start > 0:
+        weights[:shared] = rise
+    if span.stop < length:
+        weights[-shared:] = 1 - rise
+    return weights
 
 
 def blended_bands(
-    enlarge: Callable[[slice, slice], Tensor], height: int, width: int, scale: int, grid: Grid
+    enlarge_row: Callable[[slice, list[slice]], Iterable[Tensor]], height: int, width: int, scale: int, tiling: Tiling
 ) -> Iterator[tuple[int, Tensor]]:
     """Yield the output from top to bottom, as its first row's index and a band of shape (C, rows, width).
 
-    ``enlarge(rows, columns)`` gives one tile's output. A band is valid until the next is asked for.
+    ``enlarge_row(rows, spans)`` gives the output of the tile at each span of columns. The bands lie on the device of
+    these outputs, and each is valid until the next is asked for.
     """
-    buffer = torch.empty(0)
-    for rows in grid.spans(height):
-        down = grid.weights(rows, height, scale)[:, None]
-        for columns in grid.spans(width):
-            tile = enlarge(rows, columns)
+    buffer, spans = torch.empty(0), _spans(tiling, width)
+    for rows in _spans(tiling, height):
+        for columns, tile in zip(spans, enlarge_row(rows, spans), strict=True):
             if not buffer.numel():
                 buffer = tile.new_zeros(*tile.shape[:2], width * scale)
+            down = _blend_weights(tiling, rows, height, scale, tile.device)[:, None]
             target = buffer[:, : tile.shape[1], columns.start * scale : columns.stop * scale]
-            target.addcmul_(tile, down * grid.weights(columns, width, scale))
-        carried = grid.overlap * scale if rows.stop < height else 0
+            target.addcmul_(tile, down * _blend_weights(tiling, columns, width, scale, tile.device))
+        carried = tiling.overlap * scale if rows.stop < height else 0
         finished = len(down) - carried
         yield rows.start * scale, buffer[:, :finished]
         buffer[:, :carried] = buffer[:, finished : finished + carried]
@@ -70,7 +64,7 @@ def blended_bands(
 
 
 def enlarge_channels(forward: Forward, in_chans: int, scale: int, tile: Tensor, keep_hidden: bool = False) -> Tensor:
-    """Enlarge a (1, C, H, W) tile of grey or RGB, with or without alpha, and keep its channels."""
+    """Enlarge a batch of tiles of grey or RGB, with or without alpha, and keep their channels."""
     channels = tile.shape[1]
     if channels == in_chans:
         return forward(tile)
@@ -79,7 +73,8 @@ def enlarge_channels(forward: Forward, in_chans: int, scale: int, tile: Tensor, 
     if channels in (2, 4):
         colour, alpha = tile[:, :-1], tile[:, -1:]
         if not keep_hidden:
-            colour = fill_invisible(colour, (alpha > 0).to(tile.dtype))
+            visible = (alpha > 0).to(tile.dtype)
+            colour = torch.cat([fill_invisible(*each) for each in zip(colour.split(1), visible.split(1), strict=True)])
         colour = enlarge_channels(forward, in_chans, scale, colour)
         # Alpha stays within its neighbours' range, so that solid and clear areas stay exactly so.
         low, high = (F.interpolate(sign * F.max_pool2d(sign * alpha, 3, 1, 1), scale_factor=scale) for sign in (-1, 1))
@@ -101,7 +96,7 @@ def self_ensemble(forward: Forward, tile: Tensor) -> Tensor:
 
 
 def fill_invisible(colour: Tensor, visible: Tensor) -> Tensor:
-    """Replace the colour of invisible pixels by that of visible ones nearby, lest it bleed into the rim."""
+    """Replace the colour of invisible pixels by that of visible ones nearby, so that it cannot bleed into the edges."""
     if visible.all() or not visible.any():
         return colour
     sums, share = (F.avg_pool2d(F.pad(x, (1, 1, 1, 1)), 3, 2) for x in (colour * visible, visible))

@@ -3,18 +3,20 @@
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyvips
 import tifffile
 
+from ..models.network import Tiling
 from ..storage import atomic, scratch
 from .metadata import Metadata, read_metadata
 from .reading import Header, read_header, read_pixels
-from .tiles import Grid
-from .upscale import Upscaler
+from .upscaler import Upscaler
 from .writing import check_fits, encode, format_of, tiff_layout
 
 MAX_OUTPUT_PIXELS = 16_000_000_000
@@ -64,7 +66,14 @@ class Dropped:
     others: list[str]
 
 
-def upscale_file(
+class Unsaved(NamedTuple):
+    """An enlarged image that has yet to be encoded, which the host can do while a GPU enlarges the next."""
+
+    save: Callable[[], Dropped]  # it must be called, since it also deletes a temporary file
+    host_bytes: int  # the memory that it takes until it is saved
+
+
+def enlarge_file(
     upscaler: Upscaler,
     source: Path,
     output: Output,
@@ -73,22 +82,24 @@ def upscale_file(
     comparison: Output | None = None,
     keep_location: bool = False,
     advance: Callable[[float], object] = lambda done: None,
-) -> Dropped:
-    """Write ``output`` whole or not at all. What is too large for the memory or the disk is refused from its header."""
+) -> Unsaved:
+    """Enlarge ``source`` into a temporary file. Saving then writes ``output`` whole or not at all.
+
+    An image that is too large for the memory or the disk is refused from its header.
+    """
     header, scale = read_header(source), upscaler.model.scale
-    metadata, final, enlarged = (
-        read_metadata(source, header, keep_location),
-        size.of(header, scale),
-        Size().of(header, scale),
-    )
+    metadata = read_metadata(source, header, keep_location)
+    final, enlarged = size.of(header, scale), Size().of(header, scale)
     if max(final.width * final.height, enlarged.width * enlarged.height) > MAX_OUTPUT_PIXELS:
         raise ValueError(f"{source}: enlarged, it is over the limit of {MAX_OUTPUT_PIXELS:,} pixels")
     needless_alpha = header.channels in (2, 4) and format_of(output.path).name == "JPEG"  # if it proves opaque
     check_fits(output.path, final._replace(channels=header.channels - needless_alpha), metadata)
-    grid = _plan(upscaler, header, enlarged, final, output.path)
+    held = _held_bytes(header, enlarged, final, output.path)
+    tiling = upscaler.plan((header.height, header.width, header.channels), held, allocated=False)
 
     # The integer canvas is a file, so its size takes no memory.
-    with scratch(output.path) as canvas:
+    with ExitStack() as stack:
+        canvas = stack.enter_context(scratch(output.path))
         if enlarged.nbytes > (free := shutil.disk_usage(canvas.parent).free):
             needs = f"{enlarged.nbytes / 1e6:,.0f} MB for a temporary file, and has {free / 1e6:,.0f} MB free"
             raise OSError(f"{output.path}: its disk needs {needs}")
@@ -96,26 +107,31 @@ def upscale_file(
         if needless_alpha and image[..., -1].min() == np.iinfo(image.dtype).max:
             image = image[..., :-1]
         check_fits(output.path, final._replace(channels=image.shape[2]), metadata)
-        _enlarge_into(canvas, upscaler, image, grid, advance)
-        left_out = output.save(_read_canvas(canvas, final), metadata)
-        if comparison is not None:
-            comparison.save(_side_by_side(image, _read_canvas(canvas, final)), metadata.colours_only())
-    return Dropped(metadata.had_location and not keep_location, metadata.left_out + left_out)
+        _enlarge_into(canvas, upscaler, image, tiling, advance)
+        deleting_canvas = stack.pop_all()
+
+    def save() -> Dropped:
+        with deleting_canvas:
+            left_out = output.save(_read_canvas(canvas, final), metadata)
+            if comparison is not None:
+                comparison.save(_side_by_side(image, _read_canvas(canvas, final)), metadata.colours_only())
+        return Dropped(metadata.had_location and not keep_location, metadata.left_out + left_out)
+
+    return Unsaved(save, held)
 
 
-def _plan(upscaler: Upscaler, header: Header, enlarged: Header, final: Header, output: Path) -> Grid:
-    """Tiles that fit beside the input, its decoder and the encoder. The allocator may keep what each has freed."""
+def _held_bytes(header: Header, enlarged: Header, final: Header, output: Path) -> int:
+    """The memory of the input, its decoder and the encoder together, since the allocator may keep what each frees."""
     decoder = 0 if header.streams else _DECODER_COPIES * header._replace(channels=4).nbytes
     encoder = format_of(output).encoder_bytes * final.width * final.height
     rows = enlarged._replace(height=min(enlarged.height, _ENCODER_ROWS), width=max(enlarged.width, final.width)).nbytes
     if (final.height, final.width) != (enlarged.height, enlarged.width):
         rows *= 4  # they are resampled as floats
-    shape = (header.height, header.width, header.channels)
-    return upscaler.plan(shape, header.nbytes + decoder + encoder + rows, allocated=False)
+    return header.nbytes + decoder + encoder + rows
 
 
 def _enlarge_into(
-    canvas: Path, upscaler: Upscaler, image: np.ndarray, grid: Grid, advance: Callable[[float], object]
+    canvas: Path, upscaler: Upscaler, image: np.ndarray, tiling: Tiling, advance: Callable[[float], object]
 ) -> None:
     """The canvas is an uncompressed TIFF, which libvips streams. A raw file it would map into memory whole."""
     (height, width, channels), scale = image.shape, upscaler.model.scale
@@ -129,7 +145,7 @@ def _enlarge_into(
             file.seek(start + row * band[0].nbytes)
             file.write(band.data)
 
-        upscaler.run(image, write, advance, grid)
+        upscaler.run(image, write, advance, tiling)
 
 
 def _read_canvas(canvas: Path, final: Header) -> pyvips.Image:

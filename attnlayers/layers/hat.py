@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from timm.layers import DropPath, Mlp, SqueezeExcite
+from timm.layers import Mlp, SqueezeExcite
 from torch import Tensor, nn
 
 from ..checks import check_flags, check_int, check_number, floor, hidden_width
+from .drop_path import DropPath
 from .layout import Device, Factory, channels_last
 from .parts import LayerNorm2d, Stack, conv3x3, init_transformer
 from .window import OCA, WindowAttention

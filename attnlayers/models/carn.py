@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
-from ..checks import check_divides, check_flags, check_int
+from ..checks import check_choice, check_divides, check_flags, check_int
 from ..layers.cascade import CascadingBlock, EfficientResidualBlock, ResidualBlock
 from ..layers.layout import Device, Factory, channels_last
 from ..layers.parts import Stack, conv3x3
@@ -37,11 +38,15 @@ class CARN(Network):
         shared: One unit serves all steps of a local cascade, as in CARN-M.
         local_cascade: False for the ablation that chains the residual blocks.
         global_cascade: False for the ablation that chains the cascading blocks.
+        init: ``"paper"`` draws all weights and biases from U(-k, k), where k = 1 / sqrt(input channels). If left
+            out, they have PyTorch's default, which for 3x3 convolutions is a third as wide.
 
     Examples:
         >>> CARN()(torch.rand(1, 3, 10, 13), scale=3).shape
         torch.Size([1, 3, 30, 39])
     """
+
+    added_settings: ClassVar[dict[str, Any]] = {"init": None}
 
     def __init__(
         self,
@@ -56,6 +61,7 @@ class CARN(Network):
         shared: bool = False,
         local_cascade: bool = True,
         global_cascade: bool = True,
+        init: Literal["paper"] | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -81,6 +87,11 @@ class CARN(Network):
             {f"x{each}": ShuffleRounds(dim, each, factory, groups, relu=True) for each in self.settings["scales"]}
         )
         self.tail = conv3x3(dim, in_chans, factory)
+        if init is not None:
+            check_choice("init", init, ["paper"])
+            for conv in (module for module in self.modules() if isinstance(module, nn.Conv2d)):
+                for parameter in conv.parameters():
+                    nn.init.uniform_(parameter, -(conv.in_channels**-0.5), conv.in_channels**-0.5)
 
     def block_stacks(self) -> list[Stack]:
         return [self.body.units]  # whole cascades, since their fusions keep more memory than their units

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..checks import check_choice, check_flags, check_int, check_number
+from ..devices import float32_precision
 from ..layers.layout import Device, Factory, channels_last, to_map
 from ..layers.linear import LinearAttention, SelfAttention
 from ..layers.norms import Gain, InstanceNorm, SpectralConv
@@ -121,8 +122,13 @@ class LAGAN(Model):
         return shapes
 
     def noise(self, size: Sequence[int] | None = None, generator: torch.Generator | None = None) -> list[Tensor]:
-        """Each stage's standard normal input for one image. It is drawn on the CPU, so every device gets the same."""
-        draws = (torch.randn(1, h, w, c, generator=generator, device="cpu") for c, h, w in self.noise_shapes(size))
+        """Draw each stage's standard normal input for one image.
+
+        The noise is drawn on the device of ``generator``, so a CPU generator gives the same image on every device.
+        Without one, it is drawn on the model's device.
+        """
+        device = self.amplitudes.device if generator is None else generator.device
+        draws = (torch.randn(1, h, w, c, generator=generator, device=device) for c, h, w in self.noise_shapes(size))
         return [to_map(each.to(self.amplitudes)) for each in draws]
 
     def forward(self, noise: Sequence[Tensor]) -> Tensor:
@@ -157,7 +163,8 @@ class LAGAN(Model):
         """The next image of a generator's stream, as a batch of one."""
         height, width = self.size if size is None else _checked(size)
         model = copy.deepcopy(self).eval() if self.training else self  # or the spectral norms would move
-        return model(self.noise(size, generator))[..., :height, :width].contiguous()
+        with float32_precision(tf32=False):
+            return model(self.noise(size, generator))[..., :height, :width].contiguous()
 
 
 class PatchDiscriminator(nn.Sequential):

@@ -90,4 +90,5 @@ def mean_colour(image: Tensor, mean: float | None = None) -> Tensor | float:
         return mean
     if image.shape[1] != 3:
         return 0.0
-    return torch.tensor(RGB_MEAN, dtype=torch.float32, device=image.device).to(image.dtype)[:, None, None]
+    # Filled on the device, because torch.tensor() would copy from the host, and wait for the device to do so.
+    return torch.stack([image.new_full((1, 1), value, dtype=torch.float32) for value in RGB_MEAN]).to(image.dtype)

@@ -19,4 +19,5 @@ def pool_by_similarity(x: Tensor, similarity: Tensor, weight: Tensor, bias: Tens
     """``softmax over tokens of InstanceNorm(similarity^T)`` times the tokens x, (B, tokens, C)."""
     centred = widen(similarity) - widen(similarity).mean(1, keepdim=True)
     gain = weight * (centred.square().mean(1, keepdim=True) + 1e-5).rsqrt()
-    return bias.addcmul(centred, gain).softmax(1).to(x.dtype).transpose(1, 2) @ x
+    # The tokens move to the last axis, because CUDA's softmax over a long inner axis runs on very few threads.
+    return bias.addcmul(centred, gain).transpose(1, 2).softmax(-1).to(x.dtype) @ x

@@ -13,4 +13,6 @@ def memory_weights(x: Tensor, keys: Tensor) -> Tensor:
     A softmax over the tokens and then a division by the sum over the slots, taken in logarithms, where
     nothing underflows and no epsilon is needed.
     """
-    return widen(x @ keys.transpose(-1, -2)).log_softmax(-2).softmax(-1)
+    # The tokens are the last axis, because CUDA's softmax over a long inner axis runs on very few threads.
+    scores = widen(keys @ x.transpose(-1, -2))
+    return scores.log_softmax(-1).softmax(-2).transpose(-1, -2)

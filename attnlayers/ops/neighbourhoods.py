@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .tracing import is_recording
+
 
 @dataclass(frozen=True)
 class Tiles:
@@ -89,8 +91,15 @@ HeadGroups = Sequence[tuple[int, Tiles]]
 
 def map_heads(operation: Callable[..., Tensor], groups: HeadGroups, *maps: Tensor) -> Tensor:
     """Call ``operation(*maps, neighbourhood)`` for each group of heads of some (B, H, W, heads, d) maps."""
-    parts = [x.split([count for count, _ in groups], 3) for x in maps]
+    parts = [_split_heads(x, [count for count, _ in groups]) for x in maps]
     return join([operation(*(part[i] for part in parts), tiles) for i, (_, tiles) in enumerate(groups)], 3)
+
+
+def _split_heads(x: Tensor, counts: list[int]) -> Sequence[Tensor]:
+    """A split has the cheaper gradient. Exporters get slices, since TensorRT lacks ONNX's form of a split."""
+    if not is_recording():
+        return x.split(counts, 3)
+    return [x.narrow(3, sum(counts[:index]), count) for index, count in enumerate(counts)]
 
 
 def map_tiles(function: Callable[..., Tensor], tiles: Tiles, *maps: Tensor) -> Tensor:

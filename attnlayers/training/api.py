@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..extras import require
@@ -25,6 +26,7 @@ def train(
     val: AnyPath | None = None,
     val_inputs: AnyPath | None = None,
     unpaired: AnyPath | None = None,
+    device: str | torch.device = "auto",
     quiet: bool = False,
 ) -> nn.Module:
     """Train a model by a recipe. The same call resumes an interrupted run.
@@ -41,6 +43,7 @@ def train(
         val: Images to validate on. Left out, a few of ``data`` are held out.
         val_inputs: The folder of their inputs.
         unpaired: Further inputs that have no original, for the recipe's teacher to label.
+        device: Such as ``"cpu"`` or ``"cuda:1"``. ``"auto"`` takes a GPU if there is one.
         quiet: Print nothing.
 
     Returns:
@@ -57,4 +60,5 @@ def train(
 
     others = (None if path is None else Path(path).expanduser() for path in (inputs, val, val_inputs, unpaired))
     folders = Folders(Path(data).expanduser(), *others)
-    return launch(load_recipe(os.fspath(recipe), overrides), folders, Path(out).expanduser(), model, loss, quiet)
+    loaded = load_recipe(os.fspath(recipe), overrides)
+    return launch(loaded, folders, Path(out).expanduser(), model, loss, device, quiet)

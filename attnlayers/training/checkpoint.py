@@ -53,6 +53,7 @@ class Record(msgspec.Struct, Generic[AnyRecipe]):
     step: int = 0
     seconds: float = 0.0
     scores: list[Score] = []
+    validation_inputs: str = ""  # a fingerprint of the inputs that the scores were measured on
 
     def best(self) -> Score:
         return max(self.scores, key=lambda score: score.psnr)

@@ -48,7 +48,7 @@ class RealMix(Table, frozen=True):
         return self
 
 
-_NO_FAULT = RealMix(resampling={"bicubic": 1}, blur=0, noise=0, grain=0, grey_noise=0, jpeg=0, webp=0)
+NO_FAULT = RealMix(resampling={"bicubic": 1}, blur=0, noise=0, grain=0, grey_noise=0, jpeg=0, webp=0)
 
 
 class Noise(Table, frozen=True):
@@ -60,7 +60,7 @@ class Noise(Table, frozen=True):
         _check_range(*self.level)
 
     def as_mix(self) -> RealMix:
-        return msgspec.structs.replace(_NO_FAULT, noise=1, noise_level=self.level)
+        return msgspec.structs.replace(NO_FAULT, noise=1, noise_level=self.level)
 
 
 class Jpeg(Table, frozen=True):
@@ -72,7 +72,7 @@ class Jpeg(Table, frozen=True):
         _check_range(*self.quality)
 
     def as_mix(self) -> RealMix:
-        return msgspec.structs.replace(_NO_FAULT, jpeg=1, jpeg_quality=(self.quality,), jpeg_subsampling=1)
+        return msgspec.structs.replace(NO_FAULT, jpeg=1, jpeg_quality=(self.quality,), jpeg_subsampling=1)
 
 
 DEGRADATIONS: dict[str, type[RealMix] | type[Noise] | type[Jpeg]] = {"real": RealMix, "noise": Noise, "jpeg": Jpeg}

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import TypeVar
 
 from torch.utils.tensorboard import SummaryWriter
@@ -10,9 +12,25 @@ from torch.utils.tensorboard import SummaryWriter
 from ..terminal import console, plain, progress_bar
 from .checkpoint import Record, Score
 
-_STEPS_A_POINT = 20
-
 Item = TypeVar("Item")
+
+
+@dataclass
+class Interval:
+    """Some consecutive steps. Validation and checkpoints are not part of their time."""
+
+    losses: list[float] = field(default_factory=list)
+    patches: int = 0  # of all processes; the single-image GAN has none
+    seconds: float = 0.0
+    waited: float = 0.0  # the seconds that passed until each step had its batch
+
+    def rate(self, count: float) -> float:
+        return count / max(self.seconds, 1e-9)  # some clocks tick only every 16 ms
+
+    def speed(self) -> str:
+        if not self.patches:
+            return f"{self.rate(len(self.losses)):,.1f} steps/s"
+        return f"{self.rate(self.patches):,.1f} patches/s, {self.rate(self.waited):.0%} waiting for data"
 
 
 class Reporter(ExitStack):
@@ -23,7 +41,7 @@ class Reporter(ExitStack):
         self.main, self.console = main, console(quiet=quiet or not main)
         self.bar = progress_bar(self.console)
         self.board: SummaryWriter | None = None
-        self.losses: list[float] = []
+        self.speed = ""
 
     def say(self, text: str) -> None:
         self.console.print(plain(text))
@@ -37,18 +55,27 @@ class Reporter(ExitStack):
         self.task = self.bar.add_task("starting", completed=record.step, total=record.steps)
         if self.main:
             self.enter_context(self.bar)
-            self.board = self.enter_context(SummaryWriter(str(out / "tensorboard"), purge_step=record.step + 1))
+            board = SummaryWriter(str(out / "tensorboard"), purge_step=record.step + 1, flush_secs=5)
+            self.board = self.enter_context(board)
 
-    def advance(self, step: int, loss: float, rate: float) -> None:
-        self.bar.update(self.task, completed=step, description=f"step {step}, loss {loss:.4f}")
+    def advance(self, step: int, interval: Interval | None) -> None:
+        """Move the bar. Without an ``interval``, its text stays as it is."""
+        self.bar.update(self.task, completed=step)
+        if interval is not None:
+            self.speed = interval.speed()
+            self.bar.update(self.task, description=f"step {step}, loss {fmean(interval.losses):.4f}, {self.speed}")
+
+    def log(self, step: int, interval: Interval, learning_rate: float) -> None:
+        scalars = {"loss": fmean(interval.losses), "lr": learning_rate}
+        scalars["steps_per_second"] = interval.rate(len(interval.losses))
+        if interval.patches:
+            scalars["patches_per_second"] = interval.rate(interval.patches)
+            scalars["waiting_for_data"] = interval.rate(interval.waited)
         if self.board is not None:
-            self.losses.append(loss)
-            if step % _STEPS_A_POINT == 0 or step == 1:
-                self.board.add_scalar("train/loss", sum(self.losses) / len(self.losses), step)
-                self.board.add_scalar("train/lr", rate, step)
-                self.losses.clear()
+            for name, value in scalars.items():
+                self.board.add_scalar(f"train/{name}", value, step)
 
     def score(self, score: Score, name: str, meaning: str) -> None:
-        self.say(f"step {score.step}: {score.psnr:.3f} dB {meaning}")
+        self.say(f"step {score.step}: {score.psnr:.3f} dB {meaning}" + (f" ({self.speed})" if self.speed else ""))
         if self.board is not None:
             self.board.add_scalar(f"{name}/psnr", score.psnr, score.step)

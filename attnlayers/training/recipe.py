@@ -116,5 +116,7 @@ def _check_choices(table: dict[str, Any], schema: type[Table], prefix: str = "")
         for kind in kinds:
             if get_origin(kind) is Literal and field.name in table:
                 value = table[field.name]
+                if bool in kinds and isinstance(value, bool):
+                    continue
                 for each in value if is_table_of_choices and isinstance(value, dict) else [value]:
                     check_choice(prefix + field.name, each, get_args(kind))

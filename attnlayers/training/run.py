@@ -1,8 +1,9 @@
 """What every kind of training run shares: its folder, its record, resuming, and the rhythm of checkpoints."""
 
+import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -11,11 +12,13 @@ from accelerate import Accelerator
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from ..devices import float32_precision, has_tensor_cores
 from ..storage import remove_partials
 from .checkpoint import CHECKPOINT, AnyRecipe, Record, differences, load_checkpoint, save_checkpoint
-from .progress import Reporter
+from .progress import Interval, Reporter
 
 CHECKPOINT_SECONDS = 120
+INTERVAL_STEPS = 20  # how often the losses are read from a GPU, and the curves get a point
 
 Item = TypeVar("Item")
 
@@ -25,9 +28,13 @@ class Run(Generic[AnyRecipe]):
 
     record: Record[AnyRecipe]
 
-    def __init__(self, recipe: AnyRecipe, out: Path, accelerator: Accelerator, reporter: Reporter) -> None:
+    def __init__(
+        self, recipe: AnyRecipe, out: Path, accelerator: Accelerator, device: torch.device, reporter: Reporter
+    ) -> None:
         self.recipe: AnyRecipe = recipe
-        self.out, self.accelerator, self.reporter = out, accelerator, reporter
+        self.out, self.accelerator, self.device, self.reporter = out, accelerator, device, reporter
+        self.interval = Interval()
+        self.unread_losses: list[Tensor] = []
         self.main = accelerator.is_main_process
         self.saved_at = time.monotonic()
 
@@ -88,15 +95,35 @@ class Run(Generic[AnyRecipe]):
         """Yield the item of each step, for which the caller learns and calls `advance`. Checkpoints fall between."""
         self.began = time.monotonic()
         for item in items:
+            self.interval.waited += time.monotonic() - self.began
             yield item
             if time.monotonic() - self.saved_at > CHECKPOINT_SECONDS:
                 self.checkpoint()
             self.began = time.monotonic()
 
-    def advance(self, loss: float, rate: float) -> None:
-        self.record.step += 1
-        self.record.seconds += time.monotonic() - self.began
-        self.reporter.advance(self.record.step, loss, rate)
+    def advance(self, loss: Tensor, rate: float, patches: int = 0) -> None:
+        """Count a step. Reading a loss makes the host wait for a GPU, so there it happens once in an interval."""
+        record, interval = self.record, self.interval
+        record.step += 1
+        self.unread_losses.append(loss)
+        ends_interval = record.step % INTERVAL_STEPS == 0 or record.step in (1, record.steps)
+        if ends_interval or loss.is_cpu:
+            self._read_losses()
+        seconds = time.monotonic() - self.began
+        record.seconds += seconds
+        interval.seconds += seconds
+        interval.patches += patches
+        self.reporter.advance(record.step, None if self.unread_losses else interval)
+        if ends_interval:
+            self.reporter.log(record.step, interval, rate)
+            self.interval = Interval()
+
+    def _read_losses(self) -> None:
+        losses, self.unread_losses = torch.stack(self.unread_losses).tolist(), []
+        for step, loss in enumerate(losses, self.record.step - len(losses) + 1):
+            if not math.isfinite(loss):
+                raise ValueError(f"training diverged at step {step}; start again with a lower optimizer.lr")
+        self.interval.losses += losses
 
     def checkpoint(self) -> None:
         if self.main:
@@ -107,3 +134,14 @@ class Run(Generic[AnyRecipe]):
 def seed_step(*key: int) -> None:
     """Seed PyTorch by the run's seed and the step, so that no generator's state needs saving."""
     torch.manual_seed(hash(key) % 2**32)
+
+
+def training_precision(device: torch.device) -> AbstractContextManager:
+    """A training step uses TF32 for its float32 products, on a GPU that has it."""
+    return float32_precision(tf32=True) if has_tensor_cores(device) else nullcontext()
+
+
+def describe_precision(dtype: torch.dtype, device: torch.device) -> str:
+    if dtype == torch.bfloat16:
+        return "bf16 and TF32" if has_tensor_cores(device) else "bf16"
+    return "float32 with TF32 products" if has_tensor_cores(device) else "float32"

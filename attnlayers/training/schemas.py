@@ -12,7 +12,8 @@ from .tables import BelowOne, Count, Fraction, Positive, Seed, Table, Weight
 
 LossName = Literal["l1", "l2", "charbonnier", "fourier", "perceptual", "adversarial"]
 Loss = LossName | dict[LossName, Weight]
-MACHINE_KEYS = ("compile", "checkpointing", "accumulate", "workers")  # they change only rounding, so a resume may
+# These change only the rounding, so they may differ when a run is resumed.
+MACHINE_KEYS = ("precision", "compile", "checkpointing", "accumulate", "workers")
 
 
 class Data(Table, frozen=True):
@@ -97,8 +98,8 @@ class SuperresRecipe(Table, frozen=True):
     seed: Seed = 0
     loss: Loss = "l1"
     ema: BelowOne = 0.999
-    precision: Literal["float32", "bf16"] = "float32"
-    compile: bool = False
+    precision: Literal["auto", "float32", "bf16"] = "auto"
+    compile: bool | Literal["auto", "cuda-graphs"] = "auto"
     checkpointing: bool = False
     accumulate: Count = 1
     workers: Annotated[int, Meta(ge=0, le=256)] | None = None
@@ -120,6 +121,8 @@ class SuperresRecipe(Table, frozen=True):
             raise ValueError("give either steps or minutes")
         if not all(phase.loss for _, phase in self.phases()):
             raise ValueError("the loss needs a weight above 0")
+        if self.compile == "cuda-graphs" and (self.accumulate > 1 or self.checkpointing):
+            raise ValueError('compile = "cuda-graphs" works with neither accumulate nor checkpointing')
         if self.teacher is None and self.distillation != Distillation():
             raise ValueError("the table 'distillation' needs a teacher")
         for name in DEGRADATIONS:

@@ -129,7 +129,7 @@ def test_frames_are_never_dropped(upscale, tmp_path, suffix):
 def test_a_format_that_cannot_hold_the_image_is_refused_before_computing(
     upscale, tmp_path, image, output, message, monkeypatch
 ):
-    monkeypatch.delattr("attnlayers.imaging.upscale.Upscaler.run")
+    monkeypatch.delattr("attnlayers.imaging.upscaler.Upscaler.run")
     assert_refused(upscale(write(tmp_path / "in.png", image), tmp_path / output), message, tmp_path, "in.png")
 
 

@@ -18,7 +18,7 @@ from attnlayers.imaging.bicubic import crop_to_multiple
 from attnlayers.imaging.datasets import find_pairs
 from attnlayers.imaging.pixels import to_float, with_channels
 from attnlayers.imaging.reading import read_colours
-from attnlayers.imaging.tiles import Grid, blended_bands
+from attnlayers.imaging.tiles import blended_bands, with_tile
 from attnlayers.models.network import Tiling
 from attnlayers.ops.backends.native import library
 
@@ -89,13 +89,14 @@ def test_images_that_would_come_out_wrong_are_refused(image, message):
 @settings(max_examples=100)
 @given(*[st.integers(1, 70)] * 3, st.sampled_from([1, 4, 5]), st.integers(1, 3))
 def test_blending_reproduces_a_pointwise_function_on_aligned_tiles(height, width, tile, multiple, scale):
-    image, grid = torch.rand(2, height, width), Grid.of(Tiling(0, multiple, 12, 4, 0), max(tile, 6))
+    image, tiling = torch.rand(2, height, width), with_tile(Tiling(0, multiple, 12, 4, 0), max(tile, 6))
 
-    def enlarge(rows, columns):
-        assert rows.start % multiple == columns.start % multiple == 0
-        return F.interpolate(image[None, :, rows, columns], scale_factor=scale)[0]
+    def enlarge(rows, spans):
+        for columns in spans:
+            assert rows.start % multiple == columns.start % multiple == 0
+            yield F.interpolate(image[None, :, rows, columns], scale_factor=scale)[0]
 
-    bands = [band.clone() for _, band in blended_bands(enlarge, height, width, scale, grid)]
+    bands = [band.clone() for _, band in blended_bands(enlarge, height, width, scale, tiling)]
     assert_close(torch.cat(bands, 1), F.interpolate(image[None], scale_factor=scale)[0])
 
 
@@ -153,7 +154,7 @@ def test_bf16_costs_little_and_does_not_band(name, data, monkeypatch):
 
 
 def test_only_8_bit_images_get_bf16_by_default(monkeypatch):
-    monkeypatch.setattr("attnlayers.imaging.upscale._bf16_is_faster", lambda device: True)
+    monkeypatch.setattr("attnlayers.imaging.upscaler._bf16_is_faster", lambda device: True)
     model, seen = small("mlaan-x2"), []
     model.register_forward_hook(lambda *_: seen.append(torch.is_autocast_enabled("cpu")))
     for image in (noise(4, 4), noise(4, 4, 3, np.uint16), torch.rand(3, 4, 4)):

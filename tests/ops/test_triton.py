@@ -9,12 +9,14 @@ import pytest
 import torch
 
 import attnlayers as al
+from benchmarks.gpu_speed import interpreter_obstacle
 
 from ..helpers import Recorder
 from .parity import check_backend, every_neighbourhood
 
 pytest.importorskip("triton")
 pytestmark = [
+    pytest.mark.skipif(interpreter_obstacle() is not None, reason=str(interpreter_obstacle())),
     pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs the kernels themselves"),
     pytest.mark.filterwarnings("ignore:.*autocast"),
 ]

@@ -1,3 +1,6 @@
+from collections import Counter
+
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -31,6 +34,16 @@ def test_one_file_serves_every_size(name, settings, tmp_path):
         image = torch.rand(batch, model.in_chans, height, width)
         actual = torch.from_numpy(session.run(["enlarged"], {"image": image.numpy()})[0])
         assert_close(actual, model(image), rtol=1e-4, atol=1e-4)
+
+
+def test_the_graph_is_small_suits_tensorrt_and_loads_without_a_warning(tmp_path, capfd):
+    al.export_onnx(randomise(small("mlaan-x2", depth=6), 0.05), tmp_path / "net.onnx")
+    operators = Counter(node.op_type for node in onnx.load(tmp_path / "net.onnx").graph.node)
+    assert not [name for name in operators if "Sequence" in name or name == "CastLike"]
+    assert operators["Range"] <= 4  # the windows' indices are computed once, and not in each block
+    assert operators.total() < 6 * 150
+    onnxruntime.InferenceSession(tmp_path / "net.onnx")
+    assert capfd.readouterr().err == ""
 
 
 def test_a_graph_that_is_right_at_one_size_alone_is_not_written(tmp_path, monkeypatch):

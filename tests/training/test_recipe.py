@@ -1,5 +1,6 @@
 import pytest
 
+import attnlayers as al
 from attnlayers.training.recipe import load_recipe, parse_overrides
 from attnlayers.training.schemas import Schedule
 
@@ -30,7 +31,7 @@ def test_a_recipe_saved_on_windows_is_the_same(tmp_path):
         (TEXT.replace("steps", "stesp").encode(), "did you mean 'steps'"),
         (f"{TEXT}seed = 1".encode(), "'data.seed'.*'seed'"),
         (f"lr = 1\n{TEXT}".encode(), "'lr'.*'optimizer.lr'"),
-        (f'precision = "fp32"\n{TEXT}'.encode(), "unknown precision 'fp32'; choose from float32, bf16"),
+        (f'precision = "fp32"\n{TEXT}'.encode(), "unknown precision 'fp32'; choose from auto, float32, bf16"),
         (f'{TEXT}[optimizer]\nkind = "AdamW"'.encode(), "unknown optimizer.kind 'AdamW'; did you mean 'adam'"),
         (f'{TEXT}[finish]\nloss = "mse"'.encode(), "unknown finish.loss 'mse'; choose from l1, l2"),
         (b'model = "lagan"\nloss = {kind = 1}', "unknown loss.kind 1; choose from wgan-gp, hinge"),
@@ -62,3 +63,17 @@ def test_schedules():
 def test_the_finish_takes_the_last_steps():
     recipe = load_recipe("mlaan/x4", parse_overrides(["finish.fraction=0.3", "finish.patch=64"]))
     assert [recipe.phase(step, 10).data.patch for step in range(10)] == [48] * 7 + [64] * 3
+
+
+@pytest.mark.parametrize("name", ["atd/x3", "atd/x4"])
+def test_atd_at_larger_scales_starts_from_the_fine_tuned_x2(name):
+    assert load_recipe(name).init == "runs/atd-x2/model"
+
+
+@pytest.mark.parametrize("name", ["carn/multi-scale", "carn/m-multi-scale"])
+def test_carn_starts_and_clips_as_published(name):
+    recipe = load_recipe(name)
+    model = al.create_model(recipe.model, **recipe.settings)
+    assert recipe.optimizer.clip == 10
+    for conv in (model.head, model.tail, model.body.fusions[0]):
+        assert 0.95 < conv.weight.abs().max() * conv.in_channels**0.5 <= 1

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from ..neighbourhoods import Categories, Neighbourhood, Overlapping, Tiles, table_side, windows
+from ..neighbourhoods import COLUMNS, ROWS, Categories, Neighbourhood, Overlapping, Tiles, table_side, windows
 from ..precision import widen
 from .derivatives import with_second_derivatives
 
@@ -23,11 +23,11 @@ def attention(
     if isinstance(neighbourhood, Categories):
         return _attend_categories(q * scale, k, v, neighbourhood)
     if isinstance(neighbourhood, Overlapping):
-        queries, keys = (_Grid(q, windows(neighbourhood.size), reach) for reach in (0, neighbourhood.reach))
+        queries, keys = (_TileIndex(q, windows(neighbourhood.size), reach) for reach in (0, neighbourhood.reach))
         k, v = (keys.gather(x) * keys.inside[:, None, :, None].to(x.dtype) for x in (k, v))
         scores = queries.gather(q * scale) @ k.transpose(-1, -2)
     else:
-        queries = keys = _Grid(q, neighbourhood)
+        queries = keys = _TileIndex(q, neighbourhood)
         scores = queries.gather(q * scale) @ keys.gather(k).transpose(-1, -2)
         scores, v = _hide(scores, keys.inside[:, None, None]), keys.gather(v)
     if table is not None:  # looked up in the graph, or the file would hold the bias of every pair of pixels
@@ -48,10 +48,13 @@ def differentiable_twice(
 
 def additive_context(q: Tensor, k: Tensor, logits: Tensor, neighbourhood: Tiles) -> Tensor:
     """As `ops.additive_context`."""
-    grid = _Grid(q, neighbourhood)
-    weights = _hide(grid.gather(widen(logits)), grid.inside[:, None, :, None]).softmax(3)
-    summaries = (weights * grid.gather(q)).sum(3)
-    return k * summaries[:, grid.tile_of_pixels].to(k.dtype)
+    if neighbourhood in (ROWS, COLUMNS):
+        along = 2 if neighbourhood == ROWS else 1
+        return k * (widen(logits).softmax(along) * q).sum(along, keepdim=True).to(k.dtype)
+    tiles = _TileIndex(q, neighbourhood)
+    weights = _hide(tiles.gather(widen(logits)), tiles.inside[:, None, :, None]).softmax(3)
+    summaries = (weights * tiles.gather(q)).sum(3)
+    return k * summaries[:, tiles.tile_of_pixels].to(k.dtype)
 
 
 def shift_channels(x: Tensor) -> Tensor:
@@ -81,7 +84,7 @@ class _Axis:
         self.inside = (self.places >= 0) & (self.places < length)
 
 
-class _Grid:
+class _TileIndex:
     """Moves between a (B, H, W, heads, d) map and its tiles, (B, tiles, heads, tokens, d)."""
 
     def __init__(self, x: Tensor, tiles: Tiles, reach: int = 0) -> None:

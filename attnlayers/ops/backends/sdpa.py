@@ -67,7 +67,9 @@ def _attend_tiles(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: f
     _, down, height, across, width, _, depth = q.shape
     if bias is not None:  # a cut tile's relative positions are those of a corner of a whole one
         corner = bias[:, :height, :width, : k.shape[2], : k.shape[4]]
-        bias = rearrange(corner, "heads y x key_y key_x -> 1 heads (y x) (key_y key_x)").contiguous()
+        bias = rearrange(corner, "heads y x key_y key_x -> 1 heads (y x) (key_y key_x)")
+        # CUDA's fused kernels need a last stride of 1, which contiguous() does not set on an axis of length 1.
+        bias = bias.clone(memory_format=torch.contiguous_format)
     # Padding copies, so the tiles are brought together first, and the heads are moved last, as a view.
     tiles = (pad_heads(rearrange(x, "b down y across x heads d -> b down across y x heads d")) for x in (q, k, v))
     groups = (rearrange(x, "b down across y x heads d -> (b down across) (y x) heads d") for x in tiles)

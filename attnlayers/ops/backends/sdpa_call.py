@@ -1,5 +1,7 @@
 """The one call to ``scaled_dot_product_attention``, kept on its fused kernels."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -39,10 +41,36 @@ def _with_scores(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: fl
 def _call(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:
     if bias is not None and bias.requires_grad and torch.is_grad_enabled() and q.is_cpu:
         return _LearnedBias.apply(q, k, v, bias, scale)
-    if not q.is_cuda or q.shape[0] <= _MAX_GROUPS:
+    if not q.is_cuda:
+        return F.scaled_dot_product_attention(q, k, v, bias, scale=scale)
+    if torch.compiler.is_compiling():  # a compiled graph has few shapes, so cuDNN's planning does no harm
+        return _call_in_chunks(q, k, v, bias, scale)
+    with _without_cudnn():
+        return _call_in_chunks(q, k, v, bias, scale)
+
+
+def _call_in_chunks(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    if q.shape[0] <= _MAX_GROUPS:
         return F.scaled_dot_product_attention(q, k, v, bias, scale=scale)
     chunks = zip(*(x.split(_MAX_GROUPS) for x in (q, k, v)), strict=True)
     return join([F.scaled_dot_product_attention(q, k, v, bias, scale=scale) for q, k, v in chunks], 0)
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Keep SDPA away from cuDNN, unless the user has switched off the memory-efficient kernel.
+
+    cuDNN spends up to 0.4 s on planning each new shape, and every new image size brings several shapes.
+    """
+    flags = torch.backends.cuda
+    switches_off = flags.cudnn_sdp_enabled() and flags.mem_efficient_sdp_enabled()
+    if switches_off:
+        flags.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        if switches_off:
+            flags.enable_cudnn_sdp(True)
 
 
 class _LearnedBias(torch.autograd.Function):

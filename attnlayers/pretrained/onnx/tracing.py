@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import torch
-from onnx_ir.passes import common as passes
 from torch import Tensor, nn
 
 from ...models.network import Network
+from .simplification import inline_and_simplify
 
 OPSET = 18
 _DOMAIN = "attnlayers"
@@ -48,14 +48,7 @@ def trace(model: Network, height: int, width: int) -> ir.Model:
         function = ir.Function(_DOMAIN, name, graph=graph, attributes=[])
         whole.functions[function.identifier()] = function
 
-    # Not the full optimiser, which would expand the bias tables; a runtime does that when it loads the file.
-    ir.passes.Sequential(
-        passes.InlinePass(),
-        passes.CommonSubexpressionEliminationPass(),
-        passes.RemoveUnusedNodesPass(),
-        passes.RemoveUnusedOpsetsPass(),
-        passes.ClearMetadataAndDocStringPass(),  # stack traces, with the paths of the machine that exported
-    )(whole)
+    inline_and_simplify(whole)
     scale = model.scale
     whole.graph.outputs[0].shape = ir.Shape(["batch", model.in_chans, f"{scale}*height", f"{scale}*width"])
     return whole

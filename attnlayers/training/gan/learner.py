@@ -42,7 +42,7 @@ class GanLearner:
             for age, part in enumerate(parts[::-1][: settings.trained_stages])
         ]
 
-    def step(self, step: int, lr: float) -> float:
+    def step(self, step: int, lr: float) -> Tensor:
         """Take the step of this index within the stage, and return the reconstruction's mean square error."""
         seed_step(self.recipe.seed, len(self.generator.stages), step)
         for group in (group for optimizer in self.optimizers for group in optimizer.param_groups):
@@ -56,17 +56,15 @@ class GanLearner:
             _descend(for_discriminator, self._discriminator_loss(seen))
         error = F.mse_loss(2 * reconstruction, 2 * self.real)  # the loss weights assume images in [-1, 1]
         loss = self.recipe.loss.reconstruction * error - self.discriminator(fake).mean()
-        if not loss.isfinite():
-            raise ValueError("training diverged; start again with a lower optimizer.lr")
         _descend(for_generator, loss)
         update_average(self.average, self.generator, self.recipe.ema, step)
-        return error.item()
+        return error.detach()
 
     def _discriminator_loss(self, fake: Tensor) -> Tensor:
         real_scores, fake_scores = self.discriminator(torch.cat([self.real, fake]))
         if self.recipe.loss.kind == "hinge":
             return (1 - real_scores).relu().mean() + (1 + fake_scores).relu().mean()
-        between = self.real.lerp(fake, float(torch.rand(()))).requires_grad_()
+        between = self.real.lerp(fake, torch.rand((), device=fake.device)).requires_grad_()
         (slope,) = torch.autograd.grad(self.discriminator(between).sum(), between, create_graph=True)
         penalty = (slope.norm(dim=1) / 2 - 1).square().mean()  # for each pixel, and again in [-1, 1]
         return fake_scores.mean() - real_scores.mean() + self.recipe.loss.penalty * penalty

@@ -19,7 +19,7 @@ from ...models.registry import create_model
 from ...pretrained.saved import config_of, empty_model, fill, save_pretrained
 from ...storage import sha256
 from ..checkpoint import CHECKPOINT, Record, Score
-from ..run import Run
+from ..run import Run, describe_precision, training_precision
 from ..schemas import GanRecipe
 from ..state import under
 from .learner import GanLearner
@@ -34,12 +34,15 @@ class GanRun(Run[GanRecipe]):
         """Each finished stage becomes a saved model in ``out/stage-N``, and the latest also in ``out/model``."""
         if self.accelerator.num_processes > 1:
             raise ValueError("the single-image GAN trains in one process; start it without a launcher")
-        self.pyramid = [each.to(self.accelerator.device) for each in read_pyramid(image, self.recipe.pyramid)]
+        self.pyramid = [each.to(self.device) for each in read_pyramid(image, self.recipe.pyramid)]
         self.protect(REAL, "stage-*")
         self._open(sha256(image))
         with self.owning(*self.out.glob("stage-*")):
             sizes = ", ".join(f"{each.shape[3]}x{each.shape[2]}" for each in self.pyramid)
-            self.reporter.say(f"{self.record.steps} steps on {self.accelerator.device}, in stages of {sizes}")
+            precision = describe_precision(torch.float32, self.device)
+            self.reporter.say(f"{self.record.steps} steps in {precision} on {self.device}, in stages of {sizes}")
+            if self.device.type == "cuda":
+                self.reporter.say("The GAN uses neither bf16 nor compilation, because of its gradient penalty")
             self.reporter.start(self.record, self.out)
             self.checkpoint()
             self._complete()
@@ -72,7 +75,9 @@ class GanRun(Run[GanRecipe]):
                 self._grow(self.pyramid[stage - 1])
             for step in self.steps(range(self.record.step - (stage - 1) * length, length)):
                 lr = settings.lr * (0.1 if step >= settings.drop_at * length else 1)
-                self.advance(self.learner.step(step, lr), lr)
+                with training_precision(self.device):
+                    loss = self.learner.step(step, lr)
+                self.advance(loss, lr)
             self._finish(stage)
 
     def _grow(self, real: Tensor) -> None:

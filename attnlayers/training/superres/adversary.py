@@ -43,12 +43,13 @@ class Discriminator(nn.Module):
 class Adversary:
     """Both sides use the non-saturating logistic loss, and each takes one step on every batch."""
 
-    def __init__(self, in_chans: int, recipe: SuperresRecipe, accelerator: Accelerator) -> None:
+    def __init__(self, in_chans: int, recipe: SuperresRecipe, accelerator: Accelerator, device: torch.device) -> None:
         settings = recipe.discriminator
         torch.manual_seed(recipe.seed)
-        self.discriminator = Discriminator(in_chans, settings.width).to(accelerator.device).eval()
-        self.optimizer = torch.optim.AdamW(self.discriminator.parameters(), settings.lr, (0.9, 0.99), weight_decay=0)
-        self.distributed = accelerator.prepare_model(self.discriminator)
+        self.discriminator = Discriminator(in_chans, settings.width).to(device).eval()
+        parameters = self.discriminator.parameters()
+        self.optimizer = torch.optim.AdamW(parameters, settings.lr, (0.9, 0.99), weight_decay=0, fused=True)
+        self.distributed = accelerator.prepare_model(self.discriminator, device_placement=False)
 
     @torch.no_grad()
     def begin_step(self) -> None:

@@ -1,44 +1,100 @@
-"""How an input is made from an original: as in the benchmarks, or as real pictures come."""
+"""How inputs are made from a batch of originals: as in the benchmarks, or with the faults of real pictures.
+
+All random choices are made on the host, as `Faults`. So `degrade` never has to wait for the device.
+"""
 
 import math
-from typing import get_args
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple, get_args
 
 import numpy as np
-import pyvips
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...imaging.bicubic import crop_to_multiple, quantise, reduce
-from ...imaging.pixels import from_float, to_float
-from ...imaging.reading import pixels
-from ..degradation_tables import RealMix, Resampling
+from ...devices import send
+from ...imaging.bicubic import crop_to_multiple, quantise, resize
+from ..degradation_tables import NO_FAULT, RealMix, Resampling
+from .compression import JPEG_BLOCK, through_jpeg, through_webp
 
-JPEG_BLOCK = 16  # with chroma subsampling
+RESAMPLINGS: tuple[Resampling, ...] = get_args(Resampling)
 LANCZOS_LOBES = 3
+_GRAIN_SIGMA = (0.4, 0.8)
 
 
-def degrade(original: Tensor, scale: int, mix: RealMix | None, random: np.random.Generator, margin: int = 0) -> Tensor:
-    """Reduce a (C, H, W) original by ``scale``, crop ``margin`` pixels from each side, and round to 8 bits.
+class Faults(NamedTuple):
+    """What happens to each image of a batch. A strength or a quality of 0 leaves that fault out."""
 
-    Without a mix the reduction is MATLAB's bicubic. With one, the steps are blur, a reduction, noise and
-    compression. Each but the reduction is often left out, so that a model also learns to leave a clean image alone.
+    blur_sigmas: np.ndarray  # (B, 2), in input pixels, along and across the direction ``blur_angle``
+    blur_angle: np.ndarray
+    resampling: np.ndarray  # an index into RESAMPLINGS
+    noise_level: np.ndarray
+    noise_is_grey: np.ndarray
+    noise_seed: np.ndarray
+    grain_sigma: np.ndarray
+    jpeg_quality: np.ndarray
+    jpeg_is_subsampled: np.ndarray
+    jpeg_offset: np.ndarray  # (B, 2): how far the first block starts above and left of the image
+    webp_quality: np.ndarray
+
+    @classmethod
+    def draw(cls, mix: RealMix | None, count: int, random: np.random.Generator) -> "Faults":
+        """Draw the faults of ``count`` images. Without a mix, each gets the bicubic reduction alone."""
+        mix = mix or NO_FAULT
+
+        def happens(share: float) -> np.ndarray:
+            return random.random(count) < share
+
+        weights = np.array([mix.resampling.get(name, 0) for name in RESAMPLINGS])
+        lowest_quality, highest_quality = random.choice(mix.jpeg_quality, count).T
+        codec = random.random(count)
+        is_jpeg, is_webp = codec < mix.jpeg, (codec >= mix.jpeg) & (codec < mix.jpeg + mix.webp)
+        return cls(
+            blur_sigmas=happens(mix.blur)[:, None] * random.uniform(*mix.blur_sigma, (count, 2)),
+            blur_angle=random.uniform(0, math.pi, count),
+            resampling=random.choice(len(weights), count, p=weights / weights.sum()),
+            noise_level=happens(mix.noise) * random.uniform(*mix.noise_level, count) / 255,
+            noise_is_grey=happens(mix.grey_noise),
+            noise_seed=random.integers(2**32, size=count),
+            grain_sigma=happens(mix.grain) * random.uniform(*_GRAIN_SIGMA, count),
+            jpeg_quality=is_jpeg * random.integers(lowest_quality, highest_quality, endpoint=True),
+            jpeg_is_subsampled=happens(mix.jpeg_subsampling),
+            # Half of the JPEG images seem to have been cropped after they were saved.
+            jpeg_offset=happens(0.5)[:, None] * random.integers(JPEG_BLOCK, size=(count, 2)),
+            webp_quality=is_webp * random.integers(*mix.webp_quality, count, endpoint=True),
+        )
+
+    def of(self, images: np.ndarray) -> "Faults":
+        """The faults of the images that this mask or index selects."""
+        return Faults(*(field[images] for field in self))
+
+
+def degrade(originals: Tensor, scale: int, faults: Faults, margin: int = 0) -> Tensor:
+    """Blur and reduce (B, C, H, W) originals, crop ``margin`` pixels from each side, add noise, and compress.
+
+    The result is rounded to 8 bits. WebP needs the images on the CPU; all else works on any device.
     """
-    if mix is None:
-        return quantise(trim(reduce(original, scale), margin))
-    image = crop_to_multiple(original, scale)
-    if random.random() < mix.blur:
-        image = _blur(image, random.uniform(*mix.blur_sigma, 2) * scale, random.uniform(0, math.pi))
-    lots = [name for name in get_args(Resampling) for _ in range(mix.resampling.get(name, 0))]
-    image = trim(_reduce(image, scale, random.choice(lots)), margin)
-    if random.random() < mix.noise:
-        image = image + _noise(image, mix, random)
-    codec = random.random()
-    if codec < mix.jpeg:
-        return _jpeg(image, mix, random)
-    if codec < mix.jpeg + mix.webp:
-        return _webp(image, int(random.integers(*mix.webp_quality, endpoint=True)))
-    return quantise(image)
+
+    def blur(images: Tensor, faults: Faults) -> Tensor:
+        return _blur(images, faults.blur_sigmas * scale, faults.blur_angle)
+
+    def jpeg(images: Tensor, faults: Faults) -> Tensor:
+        return through_jpeg(images, faults.jpeg_quality, faults.jpeg_is_subsampled, faults.jpeg_offset)
+
+    def webp(images: Tensor, faults: Faults) -> Tensor:
+        return through_webp(images, faults.webp_quality)
+
+    images = _apply(blur, crop_to_multiple(originals, scale), faults, where=faults.blur_sigmas[:, 0])
+    images = trim(_reduce(images, scale, faults.resampling), margin)
+    images = quantise(_apply(_add_noise, images, faults, where=faults.noise_level))
+    images = _apply(jpeg, images, faults, where=faults.jpeg_quality)
+    return _apply(webp, images, faults, where=faults.webp_quality)
+
+
+def degrade_image(original: Tensor, scale: int, mix: RealMix | None, random: np.random.Generator) -> Tensor:
+    """Degrade one whole (C, H, W) image on the CPU."""
+    return degrade(original[None], scale, Faults.draw(mix, 1, random))[0]
 
 
 def trim(image: Tensor, margin: int) -> Tensor:
@@ -46,64 +102,73 @@ def trim(image: Tensor, margin: int) -> Tensor:
     return image[..., margin : height - margin, margin : width - margin]
 
 
-def _reduce(image: Tensor, scale: int, resampling: Resampling) -> Tensor:
+def _apply(fault: Callable[[Tensor, Faults], Tensor], images: Tensor, faults: Faults, where: np.ndarray) -> Tensor:
+    """Apply ``fault`` to the images for which ``where`` is not zero."""
+    chosen = np.flatnonzero(where)
+    if not len(chosen):
+        return images
+    index = send(chosen, images.device)
+    return images.index_copy(0, index, fault(images[index], faults.of(chosen)))
+
+
+def _reduce(images: Tensor, scale: int, resampling: np.ndarray) -> Tensor:
+    """Every reduction is linear and separable, so it is one matrix for the rows and one for the columns."""
+    if scale == 1:
+        return images
+    kinds, kind_of_image = np.unique(resampling, return_inverse=True)
+    index = send(kind_of_image, images.device)
+    rows, columns = (
+        torch.stack([_reduction_matrix(RESAMPLINGS[kind], length, scale, images.device) for kind in kinds])[index, None]
+        for length in images.shape[2:]
+    )
+    return rows @ (images @ columns.mT)
+
+
+@lru_cache(16)
+def _reduction_matrix(resampling: Resampling, length: int, scale: int, device: torch.device) -> Tensor:
+    """The weight of each of ``length`` pixels in each pixel of the reduction, shaped (length // scale, length)."""
+    identity, size = torch.eye(length), (length // scale, length)
     match resampling:
         case "bicubic":
-            return reduce(image, scale)
+            weights = resize(identity, size)
         case "box":
-            return F.avg_pool2d(image, scale)
+            weights = F.avg_pool2d(identity[None], (scale, 1))[0]
         case "bilinear" | "aliased":
-            size = (image.shape[1] // scale, image.shape[2] // scale)
-            return F.interpolate(image[None], size, mode="bilinear", antialias=resampling == "bilinear")[0]
+            antialias = resampling == "bilinear"
+            weights = F.interpolate(identity[None, None], size, mode="bilinear", antialias=antialias)[0, 0]
         case "lanczos":
-            return _lanczos(image.shape[1], scale).to(image) @ image @ _lanczos(image.shape[2], scale).to(image).T
+            distance = (torch.arange(length) + 0.5) / scale - (torch.arange(length // scale)[:, None] + 0.5)
+            weights = distance.sinc() * (distance / LANCZOS_LOBES).sinc() * (distance.abs() < LANCZOS_LOBES)
+            weights = weights / weights.sum(1, keepdim=True)
+    return send(weights, device)
 
 
-def _lanczos(length: int, scale: int) -> Tensor:
-    """The weight of each of ``length`` pixels in each pixel of the reduction."""
-    distance = (torch.arange(length) + 0.5) / scale - (torch.arange(length // scale)[:, None] + 0.5)
-    weights = distance.sinc() * (distance / LANCZOS_LOBES).sinc() * (distance.abs() < LANCZOS_LOBES)
-    return weights / weights.sum(1, keepdim=True)
+def _blur(images: Tensor, sigmas: np.ndarray, angles: np.ndarray) -> Tensor:
+    """Blur each image by its own elliptical Gaussian, whose two deviations lie along and across its angle."""
+    radii = np.ceil(3 * sigmas.max(1))
+    reach = int(radii.max())
+    x = np.arange(-reach, reach + 1)
+    y = x[:, None]
+    along, across, angle, radius = np.column_stack([sigmas, angles, radii]).T[:, :, None, None]
+    u, v = x * np.cos(angle) + y * np.sin(angle), y * np.cos(angle) - x * np.sin(angle)
+    exponent = np.maximum(-((u / along) ** 2 + (v / across) ** 2) / 2, -30)  # subnormal numbers would be slow
+    weights = np.exp(exponent) * (np.maximum(abs(x), abs(y)) <= radius)
+    weights = (weights / weights.sum((1, 2), keepdims=True)).astype(np.float32)
+    filters = send(weights.repeat(images.shape[1], 0)[:, None], images.device)  # one for each channel of each image
+    planes = F.pad(images, [reach] * 4, mode="replicate").flatten(0, 1)
+    return F.conv2d(planes, filters, groups=len(planes)).view(images.shape)
 
 
-def _blur(image: Tensor, sigmas: np.ndarray, angle: float) -> Tensor:
-    """An elliptical Gaussian, with these deviations along and across the direction ``angle``."""
-    along, across = sigmas
-    radius = math.ceil(3 * max(sigmas))
-    x = torch.arange(-radius, radius + 1, dtype=image.dtype)
-    u, v = x * math.cos(angle) + x[:, None] * math.sin(angle), x[:, None] * math.cos(angle) - x * math.sin(angle)
-    exponent = -((u / along) ** 2 + (v / across) ** 2) / 2
-    kernel = exponent.clamp_min(-30).exp()  # the clamp keeps out subnormal numbers, which are slow
-    kernels = (kernel / kernel.sum()).expand(len(image), 1, -1, -1)
-    return F.conv2d(F.pad(image, [radius] * 4, mode="replicate"), kernels, groups=len(image))
+def _add_noise(images: Tensor, faults: Faults) -> Tensor:
+    """Add Gaussian noise, coloured or grey. Grain is noise that neighbouring pixels share, as after demosaicing."""
+    noise, generator = torch.empty(images.shape, device=images.device), torch.Generator(images.device)
+    for sample, seed in zip(noise, faults.noise_seed, strict=True):
+        sample.normal_(generator=generator.manual_seed(int(seed)))
+    noise = torch.where(send(faults.noise_is_grey, images.device)[:, None, None, None], noise[:, :1], noise)
+    noise = _apply(_as_grain, noise, faults, where=faults.grain_sigma)
+    return images + send(faults.noise_level.astype(np.float32), images.device)[:, None, None, None] * noise
 
 
-def _noise(image: Tensor, mix: RealMix, random: np.random.Generator) -> Tensor:
-    """Gaussian noise, coloured or grey. Grain is noise that neighbouring pixels share, as after demosaicing."""
-    channels = len(image) if random.random() < 1 - mix.grey_noise else 1
-    level = random.uniform(*mix.noise_level) / 255
-    noise = torch.from_numpy(random.standard_normal((channels, *image.shape[1:]))).to(image)
-    if mix.grain and random.random() < mix.grain:
-        noise = _blur(noise, np.full(2, random.uniform(0.4, 0.8)), 0)
-        noise = noise / noise.square().mean().sqrt()
-    return level * noise
-
-
-def _jpeg(image: Tensor, mix: RealMix, random: np.random.Generator) -> Tensor:
-    """Half of the time the blocks do not start at the corner, as in a JPEG that was cropped afterwards."""
-    lowest, highest = mix.jpeg_quality[random.integers(len(mix.jpeg_quality))]
-    quality = int(random.integers(lowest, highest, endpoint=True))
-    subsample = "on" if random.random() < mix.jpeg_subsampling else "off"
-    top, left = random.integers(JPEG_BLOCK, size=2) if random.random() < 0.5 else (0, 0)
-    padded = F.pad(image, [left, 0, top, 0], mode="replicate")
-    encoded = _as_vips(padded).jpegsave_buffer(Q=quality, subsample_mode=subsample)
-    return to_float(pixels(pyvips.Image.jpegload_buffer(encoded)))[:, top:, left:]
-
-
-def _webp(image: Tensor, quality: int) -> Tensor:
-    decoded = pyvips.Image.webpload_buffer(_as_vips(image).webpsave_buffer(Q=quality, effort=2))
-    return to_float(pixels(decoded))[: len(image)]  # WebP stores grey as RGB
-
-
-def _as_vips(image: Tensor) -> pyvips.Image:
-    return pyvips.Image.new_from_array(from_float(image, np.dtype(np.uint8)), interpretation="auto")
+def _as_grain(noise: Tensor, faults: Faults) -> Tensor:
+    grain = _blur(noise, faults.grain_sigma[:, None].repeat(2, 1), np.zeros(len(noise)))
+    return grain / grain.square().mean((1, 2, 3), keepdim=True).sqrt()

@@ -14,14 +14,15 @@ from ...models.base import fingerprint
 from ...models.network import Network
 from ...storage import atomic
 from ..schemas import SuperresRecipe
-from .degradation import degrade
+from .degradation import degrade_image
+from .image_table import Entry, ImageTable
 from .images import Images
 from .selection import detail
 
 _CROP_DRAWS = 4
 
 
-class Source(NamedTuple):
+class Origin(NamedTuple):
     """What one input is made from."""
 
     path: Path
@@ -29,66 +30,61 @@ class Source(NamedTuple):
 
 
 class Labels:
-    """Pairs of an input and its label, in 16 bits. ``areas`` holds each input's pixels.
+    """Pairs of an input and its label, in 16 bits.
 
     A pair depends on the teacher's weights and the image's content, not on the run's seed or on the file's name.
     Inputs that would be smaller than a patch are left out, and counted in ``too_small``.
     """
 
     def __init__(self, teacher: Network, channels: int, recipe: SuperresRecipe, images: Images, cache: Path) -> None:
-        self.teacher, self.channels, self.recipe, self.store, self.cache = (
-            teacher,
-            channels,
-            recipe,
-            images.store,
-            cache,
-        )
+        self.teacher, self.channels, self.recipe = teacher, channels, recipe
+        self.store, self.cache = images.store, cache
         self.fingerprint = fingerprint(teacher, channels, recipe.mix, recipe.distillation.crop)
-        sources = [Source(path, None) for path in images.unpaired]
+        sources = [Origin(path, None) for path in images.unpaired]
         for original, supplied in images.training.items():
             for reduction in recipe.distillation.reductions or [teacher.scale]:
                 is_supplied = reduction in supplied and recipe.mix is None
-                sources.append(Source(supplied[reduction], None) if is_supplied else Source(original, reduction))
+                sources.append(Origin(supplied[reduction], None) if is_supplied else Origin(original, reduction))
         self.sources = [source for source in sources if min(self._size(source)) >= recipe.largest_patch]
         self.too_small = len(sources) - len(self.sources)
         if not self.sources:
             raise ValueError(f"every input for the teacher is smaller than a patch of {recipe.largest_patch} pixels")
-        self.areas = [height * width for height, width in map(self._size, self.sources)]
 
-    def __getstate__(self) -> dict:
-        """The loader's workers read finished labels, so they get no copy of the teacher."""
-        return {key: value for key, value in vars(self).items() if key != "teacher"}
-
-    def missing(self) -> Sequence[Source]:
+    def missing(self) -> Sequence[Origin]:
         return [source for source in self.sources if not self._file(source, "label").exists()]
 
-    def make(self, source: Source) -> None:
+    def make(self, source: Origin) -> None:
         image = self._input(source)
         label = upscale(self.teacher, image, precision="float32")
         for role, pixels in (("input", image), ("label", label)):  # the label last, so that it vouches for both
             with atomic(self._file(source, role)) as partial, partial.open("wb") as file:
                 np.save(file, from_float(pixels, np.dtype(np.uint16)))
 
-    def pair(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """An (H, W, C) input and its label. Only what is sliced is read."""
-        image, label = (np.load(self._file(self.sources[index], role), mmap_mode="r") for role in ("input", "label"))
-        return image, label
+    def tables(self) -> tuple[ImageTable, ImageTable]:
+        """The labels and their inputs, in the same order."""
 
-    def _input(self, source: Source) -> Tensor:
+        def table(role: str, scale: int) -> ImageTable:
+            files = ((self._file(source, role), *self._size(source)) for source in self.sources)
+            entries = [Entry(file, True, h * scale, w * scale, self.channels, itemsize=2) for file, h, w in files]
+            return ImageTable.create(entries, self.cache)
+
+        return table("label", self.teacher.scale), table("input", 1)
+
+    def _input(self, source: Origin) -> Tensor:
         """The whole image, or the most detailed of a few crops, reduced."""
         pixels, reduction = self.store.pixels(source.path), source.reduction or 1
         random = np.random.default_rng([int(self.store.images[source.path].digest, 16), reduction])
         height, width = (length * reduction for length in self._size(source))
         corners = random.integers([pixels.shape[0] - height + 1, pixels.shape[1] - width + 1], size=(_CROP_DRAWS, 2))
-        crop = max((pixels[top : top + height, left : left + width] for top, left in corners), key=detail)
-        image = with_channels(to_float(crop), self.channels)
-        return image if source.reduction is None else degrade(image, reduction, self.recipe.mix, random)
+        crops = (to_float(pixels[top : top + height, left : left + width]) for top, left in corners)
+        image = with_channels(max(crops, key=lambda crop: float(detail(crop[None]))), self.channels)
+        return image if source.reduction is None else degrade_image(image, reduction, self.recipe.mix, random)
 
-    def _size(self, source: Source) -> tuple[int, int]:
+    def _size(self, source: Origin) -> tuple[int, int]:
         stored, reduction, crop = self.store.images[source.path], source.reduction or 1, self.recipe.distillation.crop
         height, width = stored.height // reduction, stored.width // reduction
         return (height, width) if crop is None else (min(height, crop), min(width, crop))
 
-    def _file(self, source: Source, role: str) -> Path:
+    def _file(self, source: Origin, role: str) -> Path:
         key = f"{self.fingerprint} {self.store.images[source.path].digest} {source.reduction}"
         return self.cache / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}-{role}.npy"

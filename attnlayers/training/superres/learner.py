@@ -1,6 +1,7 @@
 """A model with its losses, optimisers and moving average: one training step, and the state between steps."""
 
 import copy
+import math
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 
@@ -8,11 +9,12 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from ...fused.twin import fuse, trains_natively
+from ...fused.twin import fuse
 from ...models.adapter import as_network
-from ..run import seed_step
+from ..run import seed_step, training_precision
 from ..schemas import SuperresRecipe
 from ..state import load_optimizers, optimizer_state, prefixed, under, update_average
+from .acceleration import Say, compile_blocks, compiler_settings
 from .adversary import Adversary
 from .losses import PIXEL_LOSSES, LossFunction, Perceptual
 from .optimizers import make_optimizers
@@ -22,67 +24,97 @@ class SuperresLearner:
     """``network`` is ``model`` behind the interface of all networks. ``own_loss`` replaces the recipe's losses."""
 
     def __init__(
-        self, model: nn.Module, recipe: SuperresRecipe, accelerator: Accelerator, own_loss: LossFunction | None = None
+        self,
+        model: nn.Module,
+        recipe: SuperresRecipe,
+        accelerator: Accelerator,
+        device: torch.device,
+        dtype: torch.dtype,
+        own_loss: LossFunction | None = None,
     ) -> None:
-        self.recipe, self.accelerator = recipe, accelerator
-        self.model = model.to(accelerator.device).train()
+        self.recipe, self.accelerator, self.device, self.dtype = recipe, accelerator, device, dtype
+        self.model = model.to(device).train()
         self.average = copy.deepcopy(model).eval().requires_grad_(False)
         self.network = as_network(model)
-        self.dtype = torch.bfloat16 if recipe.precision == "bf16" else torch.float32
-        self.optimizers = make_optimizers(self.network, recipe.optimizer, self.dtype)
+        self.optimizers = make_optimizers(self.network, recipe.optimizer, dtype)
         self.network.set_grad_checkpointing(recipe.checkpointing)
-        if recipe.compile:
-            for block in self.network.repeated_blocks():  # the blocks are alike, so one compilation serves all
-                if not trains_natively(block):
-                    block.compile(dynamic=False)
-        self.distributed = accelerator.prepare_model(fuse(self.network))
+        self.is_compiled = False
 
-        self.own_loss = own_loss.to(accelerator.device) if isinstance(own_loss, nn.Module) else own_loss
+        self.own_loss = own_loss.to(device) if isinstance(own_loss, nn.Module) else own_loss
         self.losses, self.adversary = dict(PIXEL_LOSSES), None
         if recipe.uses("perceptual"):
-            self.losses["perceptual"] = Perceptual(recipe.perceptual.model).to(accelerator.device)
+            self.losses["perceptual"] = Perceptual(recipe.perceptual.model).to(device)
         if recipe.uses("adversarial"):
-            self.adversary = Adversary(self.network.in_chans, recipe, accelerator)
+            self.adversary = Adversary(self.network.in_chans, recipe, accelerator, device)
             self.losses["adversarial"] = self.adversary.generator_loss
 
-    def step(self, inputs: Tensor, targets: Tensor, weights: Mapping[str, float], step: int, rate: float) -> float:
-        """Learn from a batch, with these weights of the losses and this multiple of the rate. Returns the loss."""
+    def prepare(self, say: Say) -> None:
+        """Compile, fuse and distribute the network. Call this once, before the first step."""
+        self.is_compiled = compile_blocks(self.network.repeated_blocks(), self.recipe, self.device, self._trial, say)
+        self.distributed = self.accelerator.prepare_model(fuse(self.network), device_placement=False)
+
+    def _trial(self) -> None:
+        """Run a forward and a backward pass at the size of a real one, and leave no trace in the model."""
+        data = self.recipe.phases()[0][1].data
+        batch = math.ceil(data.batch / self.accelerator.num_processes / self.recipe.accumulate)
+        inputs = torch.rand(batch, self.network.in_chans, data.patch, data.patch, device=self.device)
+        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        try:
+            with training_precision(self.device), compiler_settings():
+                self._forward(self.network, inputs, self.network.scale).mean().backward()
+        finally:
+            self.model.zero_grad()
+            for buffer, before in buffers:
+                buffer.copy_(before)
+
+    def step(self, inputs: Tensor, targets: Tensor, weights: Mapping[str, float], step: int, rate: float) -> Tensor:
+        """Learn from one batch, and return its loss. Nothing here waits for the device.
+
+        ``weights`` are those of the losses, and ``rate`` is a factor on the recipe's learning rate.
+        """
         seed_step(self.recipe.seed, step, self.accelerator.process_index)
+        if self.recipe.compile == "cuda-graphs":
+            torch.compiler.cudagraph_mark_step_begin()
         adversary = self.adversary if "adversarial" in weights else None
+        with training_precision(self.device), compiler_settings():
+            loss = self._accumulate_gradients(inputs, targets, weights, adversary)
+            if self.recipe.optimizer.clip:
+                torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.optimizer.clip)
+            for optimizer in [*self.optimizers, adversary.optimizer] if adversary else self.optimizers:
+                for group in optimizer.param_groups:
+                    group["lr"] = optimizer.defaults["lr"] * rate
+                optimizer.step()
+                optimizer.zero_grad()
+        update_average(self.average, self.model, self.recipe.ema, step)
+        return loss
+
+    def _accumulate_gradients(
+        self, inputs: Tensor, targets: Tensor, weights: Mapping[str, float], adversary: Adversary | None
+    ) -> Tensor:
         if adversary:
             adversary.begin_step()
         parts = list(zip(inputs.chunk(self.recipe.accumulate), targets.chunk(self.recipe.accumulate), strict=True))
-        total = torch.zeros((), device=self.accelerator.device)
+        total = torch.zeros((), device=self.device)
         for number, (x, y) in enumerate(parts, 1):
-            y, share, is_last = y.to(total.device), len(x) / len(inputs), number == len(parts)
+            share, is_last = len(x) / len(inputs), number == len(parts)
             with self._synchronised(self.distributed, is_last):
-                outputs = self._forward(x, y.shape[-1] // x.shape[-1])
+                outputs = self._forward(self.distributed, x, y.shape[-1] // x.shape[-1])
                 loss = self._loss(outputs, y, weights) * share
                 loss.backward()
             total += loss.detach()
             if adversary:
                 with self._synchronised(adversary.distributed, is_last):
                     (adversary.discriminator_loss(outputs, y) * share).backward()
-        # Gradients are the same in every process by now, so all of them stop together.
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.optimizer.clip or torch.inf)
-        if not norm.isfinite():
-            raise ValueError(f"training diverged at step {step + 1}; start again with a lower optimizer.lr")
-        for optimizer in [*self.optimizers, *([adversary.optimizer] if adversary else [])]:
-            for group in optimizer.param_groups:
-                group["lr"] = optimizer.defaults["lr"] * rate
-            optimizer.step()
-            optimizer.zero_grad()
-        update_average(self.average, self.model, self.recipe.ema, step)
-        return total.item()
+        return total
 
     def _synchronised(self, module: nn.Module, now: bool) -> AbstractContextManager:
-        """The processes share their gradients after the last part of a batch alone."""
+        """The processes share their gradients only after the last part of a batch."""
         return nullcontext() if now else self.accelerator.no_sync(module)
 
-    def _forward(self, inputs: Tensor, scale: int) -> Tensor:
-        device, options = self.accelerator.device, {} if scale == self.network.scale else {"scale": scale}
-        with torch.autocast(device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            return self.distributed(inputs.to(device, non_blocking=True), **options).float()
+    def _forward(self, network: nn.Module, inputs: Tensor, scale: int) -> Tensor:
+        options = {} if scale == self.network.scale else {"scale": scale}
+        with torch.autocast(self.device.type, torch.bfloat16) if self.dtype == torch.bfloat16 else nullcontext():
+            return network(inputs, **options).float()
 
     def _loss(self, outputs: Tensor, targets: Tensor, weights: Mapping[str, float]) -> Tensor:
         if self.own_loss is None:

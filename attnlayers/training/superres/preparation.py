@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 
@@ -58,13 +59,13 @@ def check_images(images: Images, recipe: SuperresRecipe, accelerator: Accelerato
         reporter.say(f"Skipping {skipped} images that are too small")
 
 
-def make_labels(labels: Labels, accelerator: Accelerator, reporter: Reporter) -> None:
+def make_labels(labels: Labels, accelerator: Accelerator, device: torch.device, reporter: Reporter) -> None:
     """Have the teacher label what it has not labelled yet. The processes share the work."""
     if labels.too_small:
         reporter.say(f"Skipping {labels.too_small} inputs for the teacher that are smaller than a patch")
     missing = broadcast_object_list([labels.missing()])[0]
     reporter.say(f"The teacher labels {len(labels.sources)} inputs, of which {len(missing)} are left to do")
-    labels.teacher.to(accelerator.device)
+    labels.teacher.to(device)
     for source in reporter.track(missing[accelerator.process_index :: accelerator.num_processes], "labelling"):
         labels.make(source)
     labels.teacher.cpu()

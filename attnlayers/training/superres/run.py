@@ -1,12 +1,11 @@
 """The super-resolution training run."""
 
 import copy
-import math
 import shutil
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from statistics import mean, median
+from statistics import median
 from typing import Any
 
 import msgspec
@@ -15,7 +14,7 @@ from accelerate.utils import broadcast_object_list
 from torch import Tensor, nn
 
 from ...analysis.figures import draw_comparison, draw_curve, save
-from ...analysis.metrics import psnr
+from ...devices import CPU, synchronise
 from ...fused.stock import stock_class
 from ...fused.twin import fuse
 from ...imaging.bicubic import enlarge
@@ -24,19 +23,21 @@ from ...models.network import Network, degradation_of, set_degradation
 from ...pretrained.saved import WEIGHTS, config_of, empty_model, fill, is_registered, save_pretrained
 from ...pretrained.tensors import read_safetensors, write_safetensors
 from ...storage import atomic
-from ..checkpoint import CHECKPOINT, PERFECT_PSNR, Record, Score
-from ..run import Run
-from ..schemas import SuperresRecipe
+from ..checkpoint import CHECKPOINT, Record, Score
+from ..run import Run, describe_precision
+from ..schemas import Phase, SuperresRecipe
 from ..state import under
+from .acceleration import training_dtype
 from .batches import Batches
-from .data import Patches
 from .images import Folders, Images
 from .labels import Labels
 from .learner import SuperresLearner
 from .losses import LossFunction
 from .preparation import check_images, load_teacher, make_labels, settle_degradation
+from .sampling import Sampler
 from .start import starting_model
 from .store import Store
+from .validation import Validation
 
 CACHE = ".decoded-images"
 LABELS = ".teacher-labels"
@@ -64,14 +65,21 @@ class SuperresRun(Run[SuperresRecipe]):
             self.recipe, degradation_of(model), images, self.reporter.say
         )
         set_degradation(model, self.recipe.degradation)
-        self.learner = SuperresLearner(model, self.recipe, self.accelerator, loss)
+        dtype = training_dtype(self.recipe, self.device, self.reporter.say)
+        self.learner = SuperresLearner(model, self.recipe, self.accelerator, self.device, dtype, loss)
         if state:
             self.learner.load(state)
         with self.owning(self.out / CACHE, self.out / LABELS):
-            self._prepare(images, teacher)
-            self._complete()
-            path = self.out / "model" / WEIGHTS
-            kept = fill(copy.deepcopy(self.learner.average), path, read_safetensors(path)[0])
+            sampler = self._prepare(images, teacher)
+            if self.main:
+                if self.record.step:
+                    self._publish()
+                self._carry_scores_over()
+            if not self._is_finished():
+                self._complete(sampler)
+            del sampler  # Windows cannot delete the files that it has mapped
+            self.accelerator.wait_for_everyone()
+            kept = self._kept_model()
             if self.main:
                 self._conclude(as_network(kept))
         for parameter, trained in zip(kept.parameters(), model.parameters(), strict=True):
@@ -116,76 +124,96 @@ class SuperresRun(Run[SuperresRecipe]):
             raise ValueError(f"{self.out}: holds a run of another model; choose another --out")
         return fill(model, path, under(state, "model")), state
 
-    def _prepare(self, images: Images, teacher: Network | None) -> None:
+    def _prepare(self, images: Images, teacher: Network | None) -> Sampler:
         check_images(images, self.recipe, self.accelerator, self.reporter)
         network, own_loss = self.learner.network, self.learner.own_loss
         labels = None if teacher is None else Labels(teacher, network.in_chans, self.recipe, images, self.out / LABELS)
         loss_name = "" if own_loss is None else getattr(own_loss, "__name__", type(own_loss).__name__)
         self.bind(images.fingerprint() + (labels.fingerprint if labels else "") + loss_name)
-        if labels and not 0 < self.record.step == self.record.steps:  # a finished run has deleted its labels
-            make_labels(labels, self.accelerator, self.reporter)
-        self.patches = Patches(images, network.in_chans, self.recipe.seed, self.recipe.mix, labels)
-        self.pairs = self.patches.validation_pairs(network.scale)
+        if labels and not self._is_finished():  # a finished run has deleted its labels
+            make_labels(labels, self.accelerator, self.device, self.reporter)
+        self.validation = Validation(images, network.in_chans, network.scale, self.recipe.mix)
         self.validated = as_network(self.learner.average)
+        return Sampler(images, self.recipe.seed, self.recipe.mix, labels)
 
-    def _complete(self) -> None:
-        record, recipe = self.record, self.recipe
+    def _is_finished(self) -> bool:
+        return 0 < self.record.step == self.record.steps
+
+    def _complete(self, sampler: Sampler) -> None:
+        record, recipe, learner = self.record, self.recipe, self.learner
+        share = (self.accelerator.process_index, self.accelerator.num_processes)
+        batches = Batches(sampler, learner.network.in_chans, self.device, *share)
+        learner.prepare(self.reporter.say)
         if recipe.minutes is not None and not record.steps:
-            record.steps = self._steps_within(recipe.minutes * 60)
-        table = " + ".join(f"{weight:g} {name}" for name, weight in recipe.phases()[0][1].loss.items())
-        losses = f"the loss {table}" if self.learner.own_loss is None else "your own loss"
-        self.reporter.say(f"{record.steps} steps in {recipe.precision} on {self.accelerator.device}, with {losses}")
+            record.steps = self._steps_within(recipe.minutes * 60, batches)
+        self._announce()
         self.reporter.start(record, self.out)
         if record.step == 0:
             record.scores.clear()
             self._validate()
-        self._publish()
-        share = (self.accelerator.process_index, self.accelerator.num_processes)
-        batches = Batches(self.patches, recipe, record.steps, *share)
-        for inputs, targets in self.steps(batches.load(record.step, self.accelerator)):
-            rate = recipe.schedule.factor(record.step, record.steps)
-            loss = self.learner.step(inputs, targets, recipe.phase(record.step, record.steps).loss, record.step, rate)
-            self.advance(loss, rate * recipe.optimizer.lr)
+        for inputs, targets in self.steps(batches.load(recipe, record.step, record.steps)):
+            rate, phase = recipe.schedule.factor(record.step, record.steps), recipe.phase(record.step, record.steps)
+            loss = learner.step(inputs, targets, phase.loss, record.step, rate)
+            self.advance(loss, rate * recipe.optimizer.lr, phase.data.batch)
             if record.step % recipe.validate_every == 0 or record.step == record.steps:
                 self._validate()
-                self._publish()
-        self.accelerator.wait_for_everyone()
 
-    def _steps_within(self, seconds: float) -> int:
+    def _announce(self) -> None:
+        table = " + ".join(f"{weight:g} {name}" for name, weight in self.recipe.phases()[0][1].loss.items())
+        losses = f"the loss {table}" if self.learner.own_loss is None else "your own loss"
+        how = f"in {describe_precision(self.learner.dtype, self.device)} on {self.device}"
+        if self.accelerator.num_processes > 1:
+            how += f", in {self.accelerator.num_processes} processes"
+        if self.learner.is_compiled:
+            how += ", compiled"
+        self.reporter.say(f"{self.record.steps} steps {how}, with {losses}")
+
+    def _steps_within(self, seconds: float, batches: Batches) -> int:
         """Time a few steps of each phase, undo them, and count how many fit."""
+
+        def step(batch: tuple[Tensor, Tensor], phase: Phase) -> None:
+            self.learner.step(*batch, phase.loss, 0, 0.0)
+            synchronise(self.device)
+
         start = {key: value.clone() for key, value in self.learner.state().items()}
         per_step = 0.0
         for fraction, phase in self.recipe.phases():
-            batch = self.patches.batch(phase.data, 0, range(phase.data.batch // self.accelerator.num_processes))
-            step = partial(self.learner.step, *batch, phase.loss, 0, 0.0)
-            step()  # compiles
-            per_step += fraction * median(_seconds(step) for _ in range(5))
+            batch = batches.one(phase.data, 0)
+            step(batch, phase)  # the first step at a size compiles
+            per_step += fraction * median(_seconds(step, batch, phase) for _ in range(5))
         self.learner.load(start)
-        per_step += _seconds(self._score, fuse(self.validated)) / self.recipe.validate_every
+        per_step += _seconds(self._score, self.validated) / self.recipe.validate_every
         return broadcast_object_list([max(1, int(seconds / per_step))])[0]
 
-    @torch.no_grad()
-    def _score(self, upscaler: Callable[[Tensor], Tensor]) -> float:
-        device, scale = self.accelerator.device, self.learner.network.scale
-
-        def score(image: Tensor, truth: Tensor) -> float:
-            output = upscaler(image[None].to(device))[0].clamp(0, 1)
-            return math.nan if output.isnan().any() else min(psnr(output, truth, scale), PERFECT_PSNR)
-
-        return mean(score(*pair) for pair in self.pairs)
+    def _score(self, network: Network) -> float:
+        return self.validation.score(fuse(network), self.device)
 
     def _validate(self) -> None:
         if self.main:
-            self.record.scores.append(Score.of(self.record.step, self._score(fuse(self.validated))))
+            self.record.scores.append(Score.of(self.record.step, self._score(self.validated)))
             self.checkpoint()
             self.reporter.score(self.record.scores[-1], "validation", "on the validation images")
+            self._publish()
+
+    def _carry_scores_over(self) -> None:
+        """Keep a resumed run's scores comparable, if this release degrades the validation images differently."""
+        record, fingerprint = self.record, self.validation.fingerprint()
+        if record.step and self.recipe.mix and record.validation_inputs != fingerprint and not self._is_finished():
+            change = self._score(as_network(self._kept_model())) - self._kept().psnr
+            record.scores = [Score.of(score.step, score.psnr + change) for score in record.scores]
+            self.reporter.say(f"The validation inputs have changed, so the earlier scores move by {change:+.3f} dB")
+        record.validation_inputs = fingerprint
+
+    def _kept_model(self) -> nn.Module:
+        path = self.out / "model" / WEIGHTS
+        return fill(copy.deepcopy(self.learner.average), path, read_safetensors(path)[0])
 
     def _kept(self) -> Score:
         return self.record.scores[-1] if self.recipe.keeps_last else self.record.best()
 
     def _publish(self) -> None:
         """Save the average if it is the one to keep. It follows the checkpoint, so a resume can redo it."""
-        if not self.main or self._kept().step != self.record.step:
+        if self._kept().step != self.record.step:
             return
         if is_registered(self.learner.average):
             save_pretrained(self.learner.average, self.out / "model")
@@ -195,14 +223,14 @@ class SuperresRun(Run[SuperresRecipe]):
 
     @torch.no_grad()
     def _conclude(self, best: Network) -> None:
-        image, truth = self.pairs[0]
+        image, truth = self.validation.pairs[0]
         bicubic = partial(enlarge, scale=best.scale)
-        baseline = self._score(bicubic)
+        baseline = self.validation.score(bicubic, CPU)
         scores = self.record.scores
         save(draw_curve([each.step for each in scores], [each.psnr for each in scores], baseline), self.out / CURVE)
         panels = {
             "bicubic": bicubic(image),
-            "trained": best(image[None].to(self.accelerator.device))[0].cpu(),
+            "trained": best(image[None].to(self.device))[0].cpu(),
             "original": truth,
         }
         save(draw_comparison(panels), self.out / COMPARISON)

@@ -1,21 +1,24 @@
-"""What a crop is worth to training, so that the best of several draws can be kept."""
+"""What each crop of a (B, C, H, W) batch is worth to training, so that the best of several draws can be kept."""
 
-import numpy as np
-
-
-def detail(crop: np.ndarray) -> float:
-    """The total variation of one channel, at half the resolution."""
-    plane = crop[::2, ::2, crop.shape[-1] // 2].astype(np.float32) / np.iinfo(crop.dtype).max
-    return float(np.abs(np.diff(plane, axis=0)).sum() + np.abs(np.diff(plane, axis=1)).sum())
+import torch.nn.functional as F
+from torch import Tensor
 
 
-def edges(crop: np.ndarray, scale: int) -> float:
-    """The energy that survives the reduction, over the original's total variation.
+def detail(crops: Tensor) -> Tensor:
+    """The total variation of the middle channel, at half the resolution."""
+    return _total_variation(crops[:, crops.shape[1] // 2, ::2, ::2])
+
+
+def edges(crops: Tensor, scale: int) -> Tensor:
+    """The energy that survives the reduction, divided by the original's total variation.
 
     It is high for sharp outlines, which a network can learn to restore, and low for fine texture, which is lost.
     """
-    plane = crop[..., crop.shape[-1] // 2].astype(np.float32) * (255 / np.iinfo(crop.dtype).max)
-    small = plane.reshape(-1, scale, plane.shape[1] // scale, scale).mean((1, 3))
-    laplacian = np.diff(small, 2, axis=0)[:, 1:-1] + np.diff(small, 2, axis=1)[1:-1]
-    variation = sum(np.abs(np.diff(plane, axis=axis)).sum() for axis in (0, 1)) / plane.size
-    return float(np.square(laplacian).sum() / (variation + 1))
+    planes = 255 * crops[:, crops.shape[1] // 2]
+    small = F.avg_pool2d(planes, scale)
+    laplacian = small.diff(2, dim=1)[:, :, 1:-1] + small.diff(2, dim=2)[:, 1:-1]
+    return laplacian.square().sum((1, 2)) / (_total_variation(planes) / planes[0].numel() + 1)
+
+
+def _total_variation(planes: Tensor) -> Tensor:
+    return planes.diff(dim=1).abs().sum((1, 2)) + planes.diff(dim=2).abs().sum((1, 2))

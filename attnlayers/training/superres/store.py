@@ -11,6 +11,7 @@ import numpy as np
 
 from ...imaging.reading import read_colours
 from ...storage import atomic, sha256
+from .image_table import Entry, ImageTable
 
 _SMALL_PIXELS = 1_000_000
 _FEW_FILES = 20_000
@@ -19,7 +20,10 @@ _FEW_FILES = 20_000
 class Stored(msgspec.Struct, frozen=True):
     height: int
     width: int
+    channels: int
+    itemsize: int
     digest: str  # of the file
+    is_decoded: bool  # whether the cache holds its pixels
 
 
 class Store:
@@ -34,7 +38,7 @@ class Store:
 
     def add(self, paths: Iterable[Path]) -> list[str]:
         """Decode every file that this cache has not yet seen as it is now. Returns the unreadable ones' errors."""
-        paths, index = list(dict.fromkeys(paths)), self.cache / "index.json"
+        paths, index = list(dict.fromkeys(paths)), self.cache / "images.json"
         known = msgspec.json.decode(index.read_bytes(), type=dict[str, Stored]) if index.exists() else {}
         seen, problems = len(known), []
 
@@ -58,14 +62,21 @@ class Store:
 
     def pixels(self, path: Path) -> np.ndarray:
         """(H, W, 1 or 3) integers. Of a kept image, only what is sliced is read."""
-        try:
-            return np.load(self.cache / f"{self.images[path].digest}.npy", mmap_mode="r")
-        except FileNotFoundError:
-            return read_colours(path)
+        entry = self._entry(path)
+        return np.load(entry.file, mmap_mode="r") if entry.is_decoded else read_colours(path)
+
+    def table(self, paths: Iterable[Path]) -> ImageTable:
+        return ImageTable.create([self._entry(path) for path in paths], self.cache)
+
+    def _entry(self, path: Path) -> Entry:
+        image = self.images[path]
+        file = self.cache / f"{image.digest}.npy" if image.is_decoded else path
+        return Entry(file, image.is_decoded, image.height, image.width, image.channels, image.itemsize)
 
     def _decode(self, path: Path, keep_small: bool) -> Stored:
         image, digest = read_colours(path), sha256(path)
-        if keep_small or image.shape[0] * image.shape[1] > _SMALL_PIXELS:
+        height, width, channels = image.shape
+        if is_kept := keep_small or height * width > _SMALL_PIXELS:
             with atomic(self.cache / f"{digest}.npy") as partial, partial.open("wb") as file:
-                np.save(file, image)
-        return Stored(image.shape[0], image.shape[1], digest)
+                np.save(file, np.ascontiguousarray(image))
+        return Stored(height, width, channels, image.itemsize, digest, is_kept)

@@ -13,7 +13,7 @@ import attnlayers as al
 from attnlayers.training.checkpoint import CHECKPOINT
 from attnlayers.training.recipe import load_recipe
 from attnlayers.training.superres.adversary import Discriminator
-from attnlayers.training.superres.degradation import degrade
+from attnlayers.training.superres.degradation import degrade_image
 from attnlayers.training.superres.losses import PIXEL_LOSSES, Perceptual
 
 from ...models.own import Net, UNet
@@ -120,7 +120,7 @@ def test_mistakes_are_named(overrides, message):
 def test_the_noise_degradation_adds_independent_noise_of_the_level_asked_for():
     mix = load_recipe("finetune", {"data.degradation": "noise", "noise.level": [15, 15]}).mix
     for seed in range(4):
-        noise = 255 * (degrade(torch.full((3, 64, 64), 0.5), 1, mix, np.random.default_rng(seed)) - 0.5)
+        noise = 255 * (degrade_image(torch.full((3, 64, 64), 0.5), 1, mix, np.random.default_rng(seed)) - 0.5)
         assert_close(noise.flatten(1).cov(), 15**2 * torch.eye(3), rtol=0, atol=20)
 
 

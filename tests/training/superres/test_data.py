@@ -2,12 +2,15 @@ import numpy as np
 import pytest
 from torch.testing import assert_close
 
+from attnlayers.devices import CPU
 from attnlayers.imaging.bicubic import quantise, reduce
 from attnlayers.training.degradation_tables import RealMix
 from attnlayers.training.schemas import Data
 from attnlayers.training.superres import store
-from attnlayers.training.superres.data import Patches
+from attnlayers.training.superres.batches import Batches
 from attnlayers.training.superres.images import Folders, Images
+from attnlayers.training.superres.sampling import Sampler
+from attnlayers.training.superres.validation import Validation
 
 from ...helpers import noise, write
 
@@ -18,11 +21,15 @@ def checked(folder, scale=2, validation=None, patch=8, skip_small=False):
     return images
 
 
+def batch(images, settings, mix=None, rank=0, processes=1):
+    return Batches(Sampler(images, 0, mix), 3, CPU, rank, processes).one(settings, 7)
+
+
 @pytest.mark.parametrize("scale", [1, 2, 3, 4])
 def test_an_input_patch_is_the_reduction_of_its_target(scale, tmp_path):
     write(tmp_path / "a.png", noise(8 * scale, 8 * scale))
-    settings = Data(patch=8, draws=2, permute_colours=True)
-    inputs, targets = Patches(checked(tmp_path, scale), 3, seed=0).batch(settings, 0, range(16))
+    settings = Data(patch=8, batch=16, draws=2, permute_colours=True)
+    inputs, targets = batch(checked(tmp_path, scale), settings)
     assert_close(inputs, quantise(reduce(targets, scale)))
     assert len(targets.unique(dim=0)) > 8
 
@@ -41,18 +48,23 @@ def test_supplied_inputs_are_used_and_line_up(original, supplied, tmp_path):
     small = noise(20, 25)
     write(tmp_path / original, small.repeat(2, 0).repeat(2, 1))
     write(tmp_path / supplied, small)
-    patches, settings = Patches(checked(tmp_path), 3, seed=0), Data(patch=8, permute_colours=True)
-    assert patches.originals == [tmp_path / original]
-    for inputs, targets in [patches.batch(settings, 0, range(16)), *patches.validation_pairs(2)]:
+    images, settings = checked(tmp_path), Data(patch=8, draws=2, permute_colours=True)
+    assert list(images.training) == [tmp_path / original]
+    for inputs, targets in [batch(images, settings), *Validation(images, 3, 2).pairs]:
         assert inputs.equal(targets[..., ::2, ::2])
 
 
-@pytest.mark.parametrize("mix", [None, RealMix()])
+@pytest.mark.parametrize("mix", [None, RealMix(blur=0.5, noise=0.5, webp=0.3)])
 def test_a_sample_does_not_depend_on_the_rest_of_its_batch(mix, tmp_path):
     write(tmp_path / "a.png", noise(50, 60))
     write(tmp_path / "b.png", noise(40, 40, 1, np.uint16))
-    patches, settings = Patches(checked(tmp_path), 3, seed=0, mix=mix), Data(patch=8)
-    assert_close([x[1::2] for x in patches.batch(settings, 7, range(6))], patches.batch(settings, 7, [1, 3, 5]))
+    images, settings = checked(tmp_path), Data(patch=8, batch=24)
+
+    def samples(*share):
+        pairs = zip(*batch(images, settings, mix, *share), strict=True)
+        return [image.numpy().tobytes() + target.numpy().tobytes() for image, target in pairs]
+
+    assert sorted(samples()) == sorted(samples(0, 2) + samples(1, 2))
 
 
 def test_validation_images_are_not_trained_on(tmp_path):
@@ -90,7 +102,7 @@ def test_large_images_are_decoded_once_and_small_ones_of_a_huge_set_on_use(tmp_p
 def test_detail_prefers_fine_texture_and_edges_prefer_outlines(tmp_path):
     write(tmp_path / "data/texture.png", noise(64, 64) // 2 + 64)
     write(tmp_path / "data/outlines.png", (np.indices((64, 64, 1)) // 16).sum(0).astype(np.uint8) % 2 * 255)
-    patches = Patches(checked(tmp_path, 4), 3, seed=0)
-    detail, edges = (patches.batch(Data(patch=8, draws=20, prefer=x), 0, range(8))[1] for x in ("detail", "edges"))
+    images = checked(tmp_path, 4)
+    detail, edges = (batch(images, Data(patch=8, batch=8, draws=20, prefer=x))[1] for x in ("detail", "edges"))
     assert (detail.amin((1, 2, 3)) > 0).all()
     assert (edges.amin((1, 2, 3)) == 0).all()

@@ -1,5 +1,6 @@
 """The real degradation, and which degradation a run takes."""
 
+import io
 import json
 import shutil
 
@@ -13,16 +14,17 @@ from torch.testing import assert_close
 
 import attnlayers as al
 from attnlayers.imaging.bicubic import quantise, reduce
-from attnlayers.imaging.pixels import to_float
+from attnlayers.imaging.pixels import from_float, to_float
 from attnlayers.models.network import degradation_of
 from attnlayers.pretrained.tensors import read_safetensors, write_safetensors
-from attnlayers.training.checkpoint import CHECKPOINT, load_checkpoint
+from attnlayers.training.checkpoint import CHECKPOINT, load_checkpoint, save_checkpoint
 from attnlayers.training.degradation_tables import RealMix
 from attnlayers.training.recipe import load_recipe, parse_overrides
-from attnlayers.training.superres.degradation import degrade
+from attnlayers.training.superres.compression import through_jpeg
+from attnlayers.training.superres.degradation import degrade_image
 
 from ...helpers import read, write
-from .runs import TINY, train
+from .runs import TINY, interrupt_at, train
 
 CLEAN = RealMix(resampling={"bicubic": 1}, blur=0, noise=0, jpeg=0, webp=0)
 
@@ -38,7 +40,7 @@ def mix_of(run):
 @pytest.mark.parametrize("channels", [1, 3])
 def test_the_default_mix_ranges_from_poor_to_clean_and_many_inputs_are_clean(channels):
     original = face(channels)
-    inputs = [degrade(original, 4, RealMix(), np.random.default_rng(seed)) for seed in range(100)]
+    inputs = [degrade_image(original, 4, RealMix(), np.random.default_rng(seed)) for seed in range(100)]
     scores = sorted(al.psnr(image, quantise(reduce(original, 4))) for image in inputs)
     assert 22 < scores[0] < 30 < scores[50]
     assert 8 <= scores.count(np.inf) <= 25
@@ -48,8 +50,21 @@ def test_the_default_mix_ranges_from_poor_to_clean_and_many_inputs_are_clean(cha
 def test_the_reductions_are_pillows(name):
     original = face(1)
     expected = Image.fromarray(original[0].numpy()).resize((32, 32), Image.Resampling[name.upper()])
-    actual = degrade(original, 4, replace(CLEAN, resampling={name: 1}), np.random.default_rng(0))
+    actual = degrade_image(original, 4, replace(CLEAN, resampling={name: 1}), np.random.default_rng(0))
     assert_close(actual[0], torch.tensor(np.asarray(expected)).clamp(0, 1), rtol=0, atol=0.501 / 255)
+
+
+@pytest.mark.parametrize(("channels", "subsampling"), [(3, "4:2:0"), (3, "4:4:4"), (1, "4:4:4")])
+def test_jpeg_on_tensors_is_close_to_libjpeg(channels, subsampling):
+    original, qualities = face(channels)[:, :101, :77], np.array([10, 50, 85])
+    options = (qualities, np.full(3, subsampling == "4:2:0"), np.zeros((3, 2), int))
+    for actual, quality in zip(through_jpeg(original.expand(3, -1, -1, -1), *options), qualities, strict=True):
+        picture = Image.fromarray(from_float(original, np.dtype(np.uint8)).squeeze())
+        picture.save(file := io.BytesIO(), "JPEG", quality=int(quality), subsampling=subsampling)
+        expected = to_float(np.atleast_3d(Image.open(file)))
+        harm = al.psnr(expected, original, rgb=True)
+        assert al.psnr(actual, original, rgb=True) == pytest.approx(harm, abs=0.1)
+        assert al.psnr(actual, expected, rgb=True) > harm + 8
 
 
 @pytest.mark.parametrize(
@@ -64,7 +79,7 @@ def test_the_reductions_are_pillows(name):
 def test_each_fault_follows_its_keys_and_stays_in_place(mild, strong):
     for seed in range(4):
         clean, *faulty = (
-            degrade(face(), 4, replace(CLEAN, **x), np.random.default_rng(seed), 2) for x in ({}, mild, strong)
+            degrade_image(face(), 4, replace(CLEAN, **x), np.random.default_rng(seed)) for x in ({}, mild, strong)
         )
         assert 20 < al.psnr(faulty[1], clean) < 35 < al.psnr(faulty[0], clean) < 70
 
@@ -117,3 +132,15 @@ def test_a_checkpoint_from_before_the_mix_had_keys_goes_on_with_the_mix_that_it_
     result = train(TINY.parent / "images", tmp_path / "run", "data.degradation=real")
     assert (result.code, "Resuming at step 2" in result.err) == (0, True)
     assert (mix_of(tmp_path / "run").jpeg, mix_of(tmp_path / "run").webp) == (0.85, 0)
+
+
+def test_scores_stay_comparable_when_a_release_changes_the_validation_inputs(images, tmp_path, monkeypatch):
+    interrupt_at(monkeypatch, 3)
+    train(images, tmp_path / "run", "data.degradation=real")
+    record, state = load_checkpoint(tmp_path / "run" / CHECKPOINT)
+    true_scores = [score.psnr for score in record.scores]
+    easier = [replace(score, psnr=score.psnr + 5) for score in record.scores]
+    save_checkpoint(tmp_path / "run" / CHECKPOINT, replace(record, scores=easier, validation_inputs=""), state)
+    assert "move by -5.000 dB" in train(images, tmp_path / "run", "data.degradation=real").err
+    scores = load_checkpoint(tmp_path / "run" / CHECKPOINT)[0].scores
+    assert [score.psnr for score in scores[:2]] == pytest.approx(true_scores)

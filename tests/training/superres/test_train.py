@@ -1,6 +1,5 @@
 """The train command, from end to end."""
 
-import os
 import shutil
 import socket
 import subprocess
@@ -81,17 +80,26 @@ def test_after_kill_9_the_same_command_gives_the_same_weights(images, tmp_path):
     assert not list((tmp_path / "killed").rglob("*.partial"))
 
 
-def test_two_processes_match_one(images, tmp_path):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+@pytest.mark.parametrize(
+    ("launcher", "more"),
+    [
+        ("torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 --master-port", "data.degradation=real"),
+        (
+            "accelerate.commands.launch --multi_gpu --num_processes=2 --main_process_ip=127.0.0.1 --main_process_port",
+            "loss={l1=1, adversarial=0.1}",
+        ),
+    ],
+    ids=["torchrun", "accelerate"],
+)
+def test_two_processes_match_one(images, tmp_path, launcher, more):
     with socket.create_server(("127.0.0.1", 0)) as free:
-        launch.append(f"--master-port={free.getsockname()[1]}")
-    arguments = command(images, tmp_path / "two", "optimizer.kind=adam", "optimizer.lr=1e-4")
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(
-        [*launch, "-m", "attnlayers", *arguments], capture_output=True, text=True, env=environment, timeout=200
-    )
-    assert done.stderr.count("Validation PSNR") == 1, done.stderr
-    train(images, tmp_path / "one", "optimizer.kind=adam", "optimizer.lr=1e-4")
+        launch = [sys.executable, "-m", *launcher.split(), str(free.getsockname()[1])]
+    settings = ["optimizer.kind=adam", "optimizer.lr=1e-4", "discriminator.width=4", more]
+    arguments = [*launch, "-m", "attnlayers", *command(images, tmp_path / "two", *settings)]
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=200)
+    assert (done.returncode, done.stderr.count("Validation PSNR")) == (0, 1), done.stderr
+    assert "2 processes" in done.stderr
+    train(images, tmp_path / "one", *settings)
     assert_same_run(tmp_path / "one", tmp_path / "two", 1e-5)
 
 

@@ -1,0 +1,125 @@
+"""Choosing a device, sending data to it, and controlling the precision of its float32 arithmetic."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+CPU = torch.device("cpu")
+DEVICE_VARIABLE = "ATTNLAYERS_DEVICE"
+
+
+def preferred_device(name: str | torch.device) -> str | torch.device:
+    """Replace ``"auto"`` by the device that ``ATTNLAYERS_DEVICE`` names, or else by a GPU if there is one."""
+    if name != "auto":
+        return name
+    best = torch.accelerator.current_accelerator(check_available=True) or CPU
+    return os.environ.get(DEVICE_VARIABLE) or best.type
+
+
+def resolve_device(name: str | torch.device = "auto") -> torch.device:
+    """Return the device of this name, or raise a ValueError if it cannot be used."""
+    name = preferred_device(name)
+    try:
+        probe = torch.ones(1, device=name)
+        probe.item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"cannot use the device {str(name)!r}: {str(error).splitlines()[0]}") from None
+    return probe.device
+
+
+def has_tensor_cores(device: torch.device) -> bool:
+    """Whether the device is an NVIDIA GPU that computes in bfloat16 and TF32: Ampere or later."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def has_own_memory(device: torch.device) -> bool:
+    """Whether the device's tensors lie outside the host's memory. Apple's GPUs share the host's."""
+    return device.type == "cuda"
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that new tensors on this device can take."""
+    if not has_own_memory(device):
+        return psutil.virtual_memory().available
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has a class for this error. The CPU and MPS allocators raise a plain RuntimeError."""
+    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)
+
+
+def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Copy host values to the device, without waiting for the work that is queued there."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def synchronise(device: torch.device) -> None:
+    """Wait until the device has finished all queued work."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+class _Flags(NamedTuple):
+    """PyTorch's settings for float32 arithmetic. ``"ieee"`` is full precision."""
+
+    cuda_matmul: str
+    cpu_matmul: str
+    convolution: str
+    recurrent: str
+
+
+_EXACT, _TF32 = _Flags("ieee", "ieee", "ieee", "ieee"), _Flags("tf32", "tf32", "tf32", "tf32")
+_SWITCHES = (
+    torch.backends.cuda.matmul,
+    torch.backends.mkldnn.matmul,  # type: ignore[attr-defined]
+    torch.backends.cudnn.conv,  # type: ignore[attr-defined]
+    torch.backends.cudnn.rnn,  # type: ignore[attr-defined]
+)
+_lock = threading.Lock()
+_requests: list[_Flags] = []  # the flags as the user had them, and then those of each open block
+
+
+@contextmanager
+def float32_precision(*, tf32: bool) -> Iterator[None]:
+    """Allow or forbid TF32 inside the block, and then restore the user's flags.
+
+    By default, PyTorch rounds the factors of float32 convolutions on a GPU to 10 bits. The flags belong to the whole
+    process, so where blocks of several threads overlap, one that forbids TF32 wins.
+    """
+    wanted = _TF32 if tf32 else _EXACT
+    with _lock:
+        if not _requests:
+            _requests.append(_Flags(*(switch.fp32_precision for switch in _SWITCHES)))
+        _requests.append(wanted)
+        _set_flags(_EXACT if _EXACT in _requests[1:] else _TF32)
+    try:
+        yield
+    finally:
+        with _lock:
+            del _requests[_requests.index(wanted, 1)]
+            if len(_requests) == 1:
+                _set_flags(_requests.pop())
+            else:
+                _set_flags(_EXACT if _EXACT in _requests[1:] else _TF32)
+
+
+def _set_flags(flags: _Flags) -> None:
+    """PyTorch has an older and a newer set of flags, and raises an error where they disagree. So both are set."""
+    older = "medium" if flags.cpu_matmul == "bf16" else "high" if flags.cuda_matmul == "tf32" else "highest"
+    torch.set_float32_matmul_precision(older)
+    torch.backends.cudnn.allow_tf32 = flags.convolution == "tf32"
+    for switch, value in zip(_SWITCHES, flags, strict=True):
+        switch.fp32_precision = value

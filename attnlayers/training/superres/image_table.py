@@ -1,0 +1,147 @@
+"""Cutting squares from a list of images, which lie either on disk or on the training device."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...devices import send
+from ...imaging.reading import read_colours
+from ...storage import atomic
+
+_MAPPED_FILES = 16_384  # Linux allows a process 65,530 memory maps
+
+
+class Entry(NamedTuple):
+    """One image of a table."""
+
+    file: Path
+    is_decoded: bool  # whether the file is a NumPy array, and not an image file
+    height: int
+    width: int
+    channels: int
+    itemsize: int  # 1 for 8 bits, and 2 for 16
+
+
+class Squares(NamedTuple):
+    """Squares to cut from a table's images. Where one reaches beyond its image, the image is mirrored."""
+
+    table: "ImageTable"
+    image: np.ndarray  # for each square, the index of its image
+    top: np.ndarray
+    left: np.ndarray
+    side: int
+    pixels: Tensor | None = None  # the result of `ImageTable.cut`, once the host has read them
+
+
+class ImageTable:
+    """The sizes and files of a list of images, as one array in a file.
+
+    Every process maps that file, so a worker starts at once and holds no copy, however many images there are.
+    Squares of all images have the same ``channels`` and ``itemsize``, which are the largest in the list.
+    """
+
+    def __init__(self, path: Path, channels: int, itemsize: int) -> None:
+        self.path, self.channels, self.itemsize = path, channels, itemsize
+
+    @classmethod
+    def create(cls, entries: Sequence[Entry], folder: Path) -> "ImageTable":
+        columns = {name: np.array([getattr(entry, name) for entry in entries]) for name in Entry._fields[1:]}
+        columns["file"] = np.array([os.fsencode(entry.file.absolute()) for entry in entries])
+        columns["cumulative_area"] = np.cumsum(columns["height"] * columns["width"])
+        rows = np.zeros(len(entries), np.dtype([(name, x.dtype) for name, x in columns.items()], align=True))
+        for name, column in columns.items():
+            rows[name] = column
+        path = folder / f"table-{hashlib.sha256(rows.tobytes()).hexdigest()[:32]}.npy"
+        with atomic(path) as partial, partial.open("wb") as file:
+            np.save(file, rows)
+        return cls(path, int(columns["channels"].max()), int(columns["itemsize"].max()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ImageTable, (self.path, self.channels, self.itemsize)
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        return np.asarray(np.load(self.path, mmap_mode="r"))
+
+    @property
+    def area(self) -> int:
+        return int(self.rows["cumulative_area"][-1])
+
+    @property
+    def nbytes(self) -> int:
+        return self.area * self.channels * self.itemsize
+
+    def image_at(self, fractions: np.ndarray) -> np.ndarray:
+        """Turn numbers in [0, 1) into indices of images, so that every pixel is as likely as any other."""
+        return np.searchsorted(self.rows["cumulative_area"], (fractions * self.area).astype(np.int64), side="right")
+
+    def pixels(self, index: int) -> np.ndarray:
+        """Return one image as (H, W, C) integers. Of a decoded image, only the part that is sliced is read."""
+        row = self.rows[index]
+        if not row["is_decoded"]:
+            return read_colours(Path(os.fsdecode(row["file"])))
+        return self._mapped(row["file"], (row["height"], row["width"], row["channels"]), row["itemsize"])
+
+    @cached_property
+    def _mapped(self) -> Any:
+        return lru_cache(_MAPPED_FILES)(_map_array)
+
+    def cut(self, squares: Squares) -> Tensor:
+        """Return the squares as bytes, shaped (squares, side, side, channels * itemsize)."""
+        side = squares.side
+        result = np.empty((len(squares.image), side, side, self.channels), f"u{self.itemsize}")
+        for square, index, top, left in zip(result, squares.image, squares.top, squares.left, strict=True):
+            image = self.pixels(index)
+            inside = image[max(top, 0) : top + side, max(left, 0) : left + side]
+            if inside.shape[:2] != (side, side):
+                below, right = top + side - image.shape[0], left + side - image.shape[1]
+                inside = np.pad(inside, np.maximum([[-top, below], [-left, right], [0, 0]], 0), mode="symmetric")
+            self.copy_into(square, inside)
+        return torch.from_numpy(result.view(np.uint8))
+
+    def copy_into(self, target: np.ndarray, image: np.ndarray) -> None:
+        """Copy pixels into an array of this table's format. Grey is repeated, and 8 bits are scaled to 16."""
+        target[...] = image
+        if image.itemsize < self.itemsize:
+            target *= 65535 // 255
+
+
+def _map_array(file: bytes, shape: tuple[int, int, int], itemsize: int) -> np.ndarray:
+    """Map a ``.npy`` file. Unlike NumPy's maps, PyTorch's keep no file open, so thousands of them can stay."""
+    size = Path(os.fsdecode(file)).stat().st_size
+    contents = torch.from_file(bytes(file), shared=True, size=size, dtype=torch.uint8).numpy()  # type: ignore[arg-type]
+    return contents[size - np.prod(shape) * itemsize :].view(f"u{itemsize}").reshape(shape)
+
+
+class ResidentImages:
+    """All images of a table in the device's memory, so that the host sends only the squares' positions."""
+
+    def __init__(self, table: ImageTable, device: torch.device) -> None:
+        self.rows = table.rows
+        self.starts = self.rows["cumulative_area"] - self.rows["height"] * self.rows["width"]
+        self.pixels = torch.empty(table.area, table.channels * table.itemsize, dtype=torch.uint8, device=device)
+        for index, row in enumerate(self.rows):
+            image = np.empty((row["height"], row["width"], table.channels), f"u{table.itemsize}")
+            table.copy_into(image, table.pixels(index))
+            flat = torch.from_numpy(image.view(np.uint8)).flatten(0, 1)
+            self.pixels[self.starts[index] : row["cumulative_area"]] = flat.to(device)
+
+    def cut(self, squares: Squares) -> Tensor:
+        """Return what `ImageTable.cut` returns, on the device."""
+        chosen, device = self.rows[squares.image], self.pixels.device
+        places = np.stack([self.starts[squares.image], chosen["height"], chosen["width"], squares.top, squares.left])
+        start, height, width, top, left = send(places, device)[:, :, None, None]
+        steps = torch.arange(squares.side, device=device)
+        return self.pixels[start + _mirrored(top + steps[:, None], height) * width + _mirrored(left + steps, width)]
+
+
+def _mirrored(positions: Tensor, length: Tensor) -> Tensor:
+    folded = positions % (2 * length)
+    return torch.minimum(folded, 2 * length - 1 - folded)

@@ -1,0 +1,65 @@
+"""Turning a group's squares into inputs and targets. The same code runs on the CPU and on a GPU."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...devices import send
+from ...imaging.pixels import with_channels
+from ..schemas import Data
+from .degradation import degrade, trim
+from .image_table import ResidentImages, Squares
+from .sampling import MARGIN, Group
+from .selection import detail, edges
+
+_FLIPS = (lambda x: x.flip(2), lambda x: x.flip(3), lambda x: x.mT)
+
+
+class PatchMaker:
+    """Makes patches of this many ``channels`` on ``device``, where the ``resident`` tables' images lie already."""
+
+    def __init__(
+        self, channels: int, device: torch.device, resident: Mapping[Path, ResidentImages] | None = None
+    ) -> None:
+        self.channels, self.device, self.resident = channels, device, resident or {}
+
+    def pairs(self, group: Group, settings: Data, scale: int) -> tuple[Tensor, Tensor]:
+        """Return the group's inputs and targets, both (B, C, H, W)."""
+        targets = self._floats(group.targets)
+        best = _best_draws(targets, settings, scale)
+        targets = self._augmented(targets[best], group)
+        if group.inputs is None:
+            return degrade(targets, scale, group.faults, MARGIN), trim(targets, MARGIN * scale)
+        return self._augmented(self._floats(group.inputs)[best], group), targets
+
+    def _floats(self, squares: Squares) -> Tensor:
+        table = squares.table
+        if table.path in self.resident:
+            pixels = self.resident[table.path].cut(squares)
+        else:
+            pixels = send(table.cut(squares) if squares.pixels is None else squares.pixels, self.device)
+        levels = pixels.view(torch.uint8 if table.itemsize == 1 else torch.uint16)
+        floats = levels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+        return floats.div_(torch.iinfo(levels.dtype).max)
+
+    def _augmented(self, images: Tensor, group: Group) -> Tensor:
+        """Flip the images in place, which gives all eight orientations, and reorder their colours."""
+        for flip, is_chosen in zip(_FLIPS, group.flips.T, strict=True):
+            index = send(np.flatnonzero(is_chosen), self.device)
+            images.index_copy_(0, index, flip(images.index_select(0, index)))
+        if images.shape[1] == 3 and (group.colours != np.arange(3)).any():
+            samples = torch.arange(len(images), device=self.device)
+            images = images[samples[:, None], send(group.colours, self.device)]
+        return with_channels(images, self.channels)
+
+
+def _best_draws(targets: Tensor, settings: Data, scale: int) -> Tensor | slice:
+    """The index of each sample's best draw."""
+    if settings.draws == 1:
+        return slice(None)
+    worth = detail(targets) if settings.prefer == "detail" else edges(targets, scale)
+    first = torch.arange(0, len(targets), settings.draws, device=targets.device)
+    return first + worth.view(-1, settings.draws).argmax(1)

@@ -1,0 +1,101 @@
+"""The random choices of a training batch: where its patches lie, how they are flipped, and how they are degraded."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..degradation_tables import RealMix
+from ..schemas import Data
+from .degradation import Faults
+from .image_table import ImageTable, Squares
+from .images import Images
+from .labels import Labels
+
+MARGIN = 2  # input pixels around a patch that the bicubic filter reaches
+
+
+class Source(NamedTuple):
+    """Images that supply this share of the patches. Without ``inputs``, the targets are degraded to make them."""
+
+    share: float
+    targets: ImageTable
+    inputs: ImageTable | None
+
+
+class Group(NamedTuple):
+    """The samples of a batch that are made in the same way. Each has several draws, of which the best is kept."""
+
+    targets: Squares  # all draws of the first sample, then all of the second, and so on
+    inputs: Squares | None  # if None, the targets have a margin, and are degraded to make the inputs
+    flips: np.ndarray  # (samples, 3): whether to flip vertically, to flip horizontally, and to transpose
+    colours: np.ndarray  # (samples, 3): the order of the channels
+    faults: Faults
+
+
+class Sampler:
+    """A sample depends on the seed, its step and its place in the batch alone, and not on the number of processes."""
+
+    def __init__(self, images: Images, seed: int, mix: RealMix | None = None, labels: Labels | None = None) -> None:
+        self.seed, self.mix = seed, mix
+        self.sources = {scale: _sources(images, scale, mix, labels) for scale in images.scales}
+
+    def tables(self) -> list[ImageTable]:
+        sources = (source for each in self.sources.values() for source in each)
+        tables = (table for source in sources for table in (source.targets, source.inputs) if table is not None)
+        return list({table.path: table for table in tables}.values())
+
+    def draw(self, settings: Data, step: int, samples: range) -> tuple[int, list[Group]]:
+        """Return the step's scale, and the groups for these places in its batch."""
+        random, count = np.random.default_rng([self.seed, step]), settings.batch
+        scale = int(random.choice(list(self.sources)))
+        sources = self.sources[scale]
+        source_of = random.choice(len(sources), count, p=[source.share for source in sources])
+        places = random.random((count, settings.draws, 3))
+        flips, colours = random.random((count, 3)) < 0.5, np.tile(np.arange(3), (count, 1))
+        if settings.permute_colours:
+            colours = random.permuted(colours, axis=1)
+        faults = Faults.draw(self.mix, count, random)
+
+        groups, is_wanted = [], np.isin(np.arange(count), samples)
+        for index, source in enumerate(sources):
+            needs_host = (faults.webp_quality > 0) & (source.inputs is None)
+            for part in (~needs_host, needs_host):
+                if (members := is_wanted & (source_of == index) & part).any():
+                    squares = _squares(source, places[members].reshape(-1, 3), settings.patch, scale)
+                    groups.append(Group(*squares, flips[members], colours[members], faults.of(members)))
+        return scale, groups
+
+
+def _sources(images: Images, scale: int, mix: RealMix | None, labels: Labels | None) -> list[Source]:
+    """The teacher's labels have the recipe's share. The originals divide the rest by their areas."""
+    labelled = [] if labels is None else [Source(labels.recipe.distillation.share, *labels.tables())]
+    rest = 1 - sum(source.share for source in labelled)
+    if rest == 0:
+        return labelled
+    supplied = {path: inputs[scale] for path, inputs in images.training.items() if scale in inputs and mix is None}
+    alone = [path for path in images.training if path not in supplied]
+    pairs: list[tuple[ImageTable, ImageTable | None]] = []
+    if supplied:
+        pairs.append((images.store.table(supplied), images.store.table(supplied.values())))
+    if alone:
+        pairs.append((images.store.table(alone), None))
+    area = sum(targets.area for targets, _ in pairs)
+    return labelled + [Source(rest * targets.area / area, targets, inputs) for targets, inputs in pairs]
+
+
+def _squares(source: Source, places: np.ndarray, patch: int, scale: int) -> tuple[Squares, Squares | None]:
+    """The targets' and the inputs' squares. Each row of ``places`` is three numbers in [0, 1)."""
+    which, down, across = places.T
+    image = source.targets.image_at(which)
+    if source.inputs is None:  # at any pixel offset, which gives scale^2 times as many different inputs
+        top, left = _corners(source.targets.rows[image], down, across, patch * scale)
+        margin = MARGIN * scale
+        return Squares(source.targets, image, top - margin, left - margin, patch * scale + 2 * margin), None
+    top, left = _corners(source.inputs.rows[image], down, across, patch)
+    targets = Squares(source.targets, image, top * scale, left * scale, patch * scale)
+    return targets, Squares(source.inputs, image, top, left, patch)
+
+
+def _corners(images: np.ndarray, down: np.ndarray, across: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
+    top, left = down * (images["height"] - side + 1), across * (images["width"] - side + 1)
+    return top.astype(np.int64), left.astype(np.int64)

@@ -1,0 +1,57 @@
+"""The validation images of a run, and a model's score on them."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from statistics import mean
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...analysis.metrics import psnr
+from ...devices import float32_precision
+from ...imaging.pixels import to_float, with_channels
+from ..checkpoint import PERFECT_PSNR
+from ..degradation_tables import RealMix
+from .degradation import degrade_image
+from .images import Images
+
+VALIDATION_SIDE = 512
+
+
+class Validation:
+    """``pairs`` holds the input and the original of each validation image's centre, at most 512 pixels a side."""
+
+    def __init__(self, images: Images, channels: int, scale: int, mix: RealMix | None = None) -> None:
+        self.scale = scale
+        self.pairs: list[tuple[Tensor, Tensor]] = []
+        for index, (path, inputs) in enumerate(images.held_out.items()):
+            original = images.store.pixels(path)
+            rows, columns = (_centre(length // scale, VALIDATION_SIDE // scale) for length in original.shape[:2])
+            crop = original[rows.start * scale : rows.stop * scale, columns.start * scale : columns.stop * scale]
+            truth = with_channels(to_float(crop), channels)
+            if scale in inputs and mix is None:
+                image = with_channels(to_float(images.store.pixels(inputs[scale])[rows, columns]), channels)
+            else:
+                image = degrade_image(truth, scale, mix, np.random.default_rng(index))
+            self.pairs.append((image, truth))
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(b"".join(image.numpy().tobytes() for image, _ in self.pairs)).hexdigest()
+
+    @torch.no_grad()
+    def score(self, upscaler: Callable[[Tensor], Tensor], device: torch.device) -> float:
+        """The mean PSNR, or NaN if an output holds one."""
+
+        def score_pair(image: Tensor, truth: Tensor) -> float:
+            output = upscaler(image[None].to(device))[0].clamp(0, 1)
+            return math.nan if output.isnan().any() else min(psnr(output, truth, self.scale), PERFECT_PSNR)
+
+        with float32_precision(tf32=False):
+            return mean(score_pair(image, truth) for image, truth in self.pairs)
+
+
+def _centre(length: int, most: int) -> slice:
+    start = max(length - most, 0) // 2
+    return slice(start, min(start + most, length))

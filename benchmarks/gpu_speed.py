@@ -1,0 +1,93 @@
+"""The speed part of the GPU report. It prints each row when it is measured, so that a crash loses no earlier row."""
+
+import argparse
+import gc
+import time
+import warnings
+from dataclasses import replace
+from importlib.metadata import version
+from importlib.util import find_spec
+from statistics import median
+
+import torch
+from packaging.version import Version
+
+from attnlayers.devices import synchronise
+
+from .contenders import Contender, prepare, watch_memory
+
+ROUNDS = 5
+HEADER = ["Network", "Work", "Run as", "Milliseconds", "Speed-up over spandrel, eager", "Peak MB"]
+
+
+def interpreter_obstacle() -> str | None:
+    """Why Triton's interpreter cannot stand in for a GPU here, if it cannot."""
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    if Version(version("triton")) < Version("3.7") and Version(version("numpy")) >= Version("2.4"):
+        return "before version 3.7, Triton's interpreter fails on NumPy 2.4 and later"
+    return None
+
+
+def contenders(device: str) -> list[Contender]:
+    """Triton comes last, because a fault in a kernel can leave the device unusable."""
+    tasks = [Contender("hat-x4"), Contender("hat-x4", size=64, batch=4, training=True), Contender("atd-light-x4")]
+    if device == "cpu":
+        tasks = [replace(task, size=16, batch=1, depths=(2,)) for task in tasks]
+    compiler = "eager" if device == "cpu" else "inductor"
+    ways = [("spandrel", None), ("sdpa", None), ("spandrel", compiler), ("sdpa", compiler)]
+    if device == "cuda" or interpreter_obstacle() is None:
+        ways.append(("triton", None))
+    return [
+        replace(task, side=side, compiler=compiler, bf16=device == "cuda")
+        for side, compiler in ways
+        for task in tasks
+        if compiler is None or task.subject == "hat-x4"
+    ]
+
+
+def measure(contender: Contender, device: str) -> tuple[float, int]:
+    """Return the median seconds and the peak bytes."""
+    step = prepare(contender, device)
+    step()  # compiles, and tunes kernels
+    peak, seconds = watch_memory(device), []
+    for _ in range(ROUNDS if device == "cuda" else 1):
+        synchronise(torch.device(device))
+        began = time.perf_counter()
+        step()
+        synchronise(torch.device(device))
+        seconds.append(time.perf_counter() - began)
+    return median(seconds), peak()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], required=True)
+    parser.add_argument("--only", type=int, help="the index of one contender, to fill the compiler's cache")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    everyone, baselines, failures = contenders(options.device), {}, 0
+    print("| " + " | ".join(HEADER) + " |\n" + "| --- " * len(HEADER) + "|", flush=True)
+    for contender in everyone if options.only is None else [everyone[options.only]]:
+        cells = [contender.subject, contender.work(), contender.how()]
+        try:
+            seconds, peak = measure(contender, options.device)
+        except Exception as error:  # the report is there to show it
+            failures += 1
+            cells += [f"failed: `{' '.join(repr(error).replace('`', '').replace('|', '/').split())[:300]}`", "", ""]
+        else:
+            task = (contender.subject, contender.training)
+            if contender.side == "spandrel" and contender.compiler is None:
+                baselines[task] = seconds
+            speed_up = f"{baselines[task] / seconds:.2f}x" if task in baselines else ""
+            cells += [f"{seconds * 1e3:,.1f}", speed_up, f"{peak / 1e6:,.0f}"]
+        print("| " + " | ".join(cells) + " |", flush=True)
+        torch.compiler.reset()
+        gc.collect()
+    if options.device == "cpu" and (reason := interpreter_obstacle()):
+        print(f"\nTriton was left out: {reason}.")
+    raise SystemExit(1 if failures else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What a GPU needs of the code, checked without one."""

@@ -1,0 +1,1 @@
+from ..training.superres.conftest import images, untrained_timm  # noqa: F401
