@@ -10,11 +10,18 @@ REPORT_NEEDS := accelerate einops hypothesis lazy_loader matplotlib msgspec psut
 	tensorboard tifffile timm torch typer xdist
 KERNEL_TESTS := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/ops/test_operations.py tests/fused/test_kernels.py
 
-.PHONY: demo test test-gpu gpu-report test-asan test-neon lint docs dist bench
+ifneq ($(wildcard .test-data/complete),)
+export ATTNLAYERS_TEST_DATA ?= $(CURDIR)/.test-data
+endif
+
+.PHONY: demo test-data test test-gpu gpu-report test-asan test-neon lint docs dist bench
 
 demo: $(READY)
-	photo=$$($(BIN)/python -c "import skimage.data as d; print(d.data_dir)")/astronaut.png && \
-	$(BIN)/attnlayers upscale "$$photo" -o demo/astronaut.png --compare --overwrite
+	$(BIN)/python scripts/demo_input.py demo/small.png
+	$(BIN)/attnlayers upscale demo/small.png -o demo/large.png --compare --overwrite
+
+test-data:
+	$(PYTHON) scripts/fetch_test_data.py .test-data
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal

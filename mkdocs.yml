@@ -3,28 +3,32 @@ site_description: The attention layers of image restoration, as drop-in PyTorch 
 
 nav:
   - Quick start: index.md
-  - Layers:
-      - Which layer?: layers/index.md
+  - Use a layer:
+      - Choosing a layer: layers/index.md
+      - In your own model: layers/contract.md
       - MLAW and EAA: layers/mlaan.md
       - HAB and OCAB: layers/hat.md
       - TDCA, ADR and AC-MSA: layers/atd.md
       - Cascading blocks: layers/carn.md
       - Linear attention: layers/lagan.md
-      - In your own model: layers/contract.md
-  - Models:
-      - Models and scores: models.md
+  - Use trained weights:
+      - Upscaling images: upscaling.md
+      - Loading and saving models: models.md
       - Model cards: cards.md
-      - Upscaling: upscaling.md
-      - Scoring: scoring.md
-      - Training: training.md
-      - Your own network: tutorial.md
-      - Adding a network: adding-a-network.md
-      - Generating from one image: generating.md
-      - Looking inside: explaining.md
       - Exporting: exporting.md
-      - Making it fast: speed.md
+  - Train:
+      - Your own network: tutorial.md
+      - Training recipes: training.md
+      - Registering a network: adding-a-network.md
+      - A GAN from one image: generating.md
+  - Measure:
+      - PSNR and SSIM: scoring.md
+      - Analysing a model: explaining.md
+  - Go faster:
+      - Speed on the CPU: speed.md
+      - Using a GPU: gpu.md
       - Benchmarks: benchmarks.md
-  - API:
+  - API reference:
       - Layers: api/layers.md
       - Models: api/models.md
       - Analysis: api/analysis.md
@@ -64,6 +68,7 @@ plugins:
       handlers:
         python:
           options:
+            docstring_section_style: list # tables are too wide for a phone
             heading_level: 3
             merge_init_into_class: true
             separate_signature: true
@@ -71,4 +76,4 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             show_source: false
-            filters: ["!^_", "!^(forward|extra_repr|tiling|reconstruct|blend|temperature|block_stacks|make_conv|make_tail|pad|upsamplers)$"]
+            filters: ["!^_", "!^(reset_parameters|added_settings|extra_repr|tiling|reconstruct|blend|temperature|block_stacks|make_conv|make_tail|pad|upsamplers)$"]

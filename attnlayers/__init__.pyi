@@ -38,9 +38,9 @@ from .layers.window import WindowAttention as WindowAttention
 from .models.atd import ATD as ATD
 from .models.carn import CARN as CARN
 from .models.hat import HAT as HAT
+from .models.image_model import Tiling as Tiling
 from .models.lagan import LAGAN as LAGAN
 from .models.mlaan import MLAAN as MLAAN
-from .models.network import Tiling as Tiling
 from .models.registry import create_model as create_model
 from .models.registry import register_model as register_model
 from .models.swinir import SwinIR as SwinIR

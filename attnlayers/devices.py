@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -82,11 +82,11 @@ class _Flags(NamedTuple):
 
 
 _EXACT, _TF32 = _Flags("ieee", "ieee", "ieee", "ieee"), _Flags("tf32", "tf32", "tf32", "tf32")
-_SWITCHES = (
+_SWITCHES: tuple[Any, ...] = (
     torch.backends.cuda.matmul,
     torch.backends.mkldnn.matmul,  # type: ignore[attr-defined]
     torch.backends.cudnn.conv,  # type: ignore[attr-defined]
-    torch.backends.cudnn.rnn,  # type: ignore[attr-defined]
+    torch.backends.cudnn.rnn,
 )
 _lock = threading.Lock()
 _requests: list[_Flags] = []  # the flags as the user had them, and then those of each open block

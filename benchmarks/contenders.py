@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -15,25 +14,22 @@ import torch
 from torch import Tensor, nn
 
 import attnlayers as al
-from attnlayers.models.network import Network
+from attnlayers.models.image_model import ImageModel
 from attnlayers.pretrained.official import export_official
 
-LAYERS = {"MLAW": 64, "HAB": 180, "OCAB": 180}
 REAL_ESRGAN = "realesr-general-x4v3"
 SIDES = {
     "plain": "ours, plain",
     "fused": "ours, fused",
-    "upscale": "`al.upscale`",
     "sdpa": "ours, on SDPA",
     "triton": "ours, on Triton",
     "spandrel": "spandrel",
-    "oracle": "the test oracle",
 }
 
 
 @dataclass(frozen=True)
 class Contender:
-    subject: str  # a variant's name, one of LAYERS, or REAL_ESRGAN
+    subject: str  # a variant's name, or REAL_ESRGAN
     side: str = "fused"  # one of SIDES
     size: int = 256
     batch: int = 1
@@ -51,17 +47,14 @@ class Contender:
 
     def build(self, device: str) -> tuple[nn.Module, Tensor]:
         torch.manual_seed(0)
-        if self.subject in LAYERS:
-            channels = LAYERS[self.subject]
-            module = getattr(al, self.subject)(channels, device=device)
-        elif self.subject == REAL_ESRGAN:  # with random weights, which take as long as the trained ones
+        if self.subject == REAL_ESRGAN:  # with random weights, which take as long as the trained ones
             from spandrel.architectures.Compact import Compact
 
-            channels, module = 3, Compact(num_feat=64, num_conv=32, upscale=4).to(device)
+            module = Compact(num_feat=64, num_conv=32, upscale=4).to(device)
         else:
             settings = {"depths": self.depths} if self.depths else {}
-            channels, module = 3, al.create_model(self.subject, **settings, device=device)
-        return module, torch.rand(self.batch, channels, self.size, self.size, device=device)
+            module = al.create_model(self.subject, **settings, device=device)
+        return module, torch.rand(self.batch, 3, self.size, self.size, device=device)
 
     def flops(self) -> int:
         """Counted on the plain network. A training step is three forward passes."""
@@ -89,19 +82,13 @@ def serve(contender: Contender, device: str, pipe: Connection) -> None:
 
 def prepare(contender: Contender, device: str) -> Callable[[], None]:
     module, x = contender.build(device)
-    if contender.side == "spandrel" and isinstance(module, Network):
+    if contender.side == "spandrel" and isinstance(module, ImageModel):
         module = _peer(module).to(device)
     module.train(contender.training)
     for part in module.modules():  # or the compiler would give up on most of spandrel's blocks, whose rates differ
         if hasattr(part, "drop_prob"):
             part.drop_prob = 0.0
-    forward: Callable[[Tensor], Tensor] = module
-    if contender.side == "oracle":
-        forward = _oracle(contender.subject, module)
-    elif contender.side == "fused":
-        forward = al.fuse(module)
-    elif contender.side == "upscale":
-        forward = partial(al.upscale, module, precision="bf16" if contender.bf16 else "float32")
+    forward = al.fuse(module) if contender.side == "fused" else module
     if contender.compiler:  # block by block on both sides: whole networks take many minutes to compile
         blocks = [
             m for m in module.modules() if re.fullmatch("MLAAB|HAB|OCAB|ATD(Transformer)?Layer", type(m).__name__)
@@ -132,21 +119,6 @@ def _peer(model: nn.Module) -> nn.Module:
     with tempfile.TemporaryDirectory() as folder:
         export_official(model, Path(folder) / "model.pth")
         return spandrel.ModelLoader().load_from_file(Path(folder) / "model.pth").model
-
-
-def _oracle(subject: str, module: nn.Module) -> Callable[[Tensor], Tensor]:
-    from tests.reference import carn, hat, mlaan
-
-    p = dict(module.named_parameters())
-    axial, window = {"window_size": 8, "num_heads": 8}, {"window_size": 16, "num_heads": 6}
-    return {
-        "mlaan-x4": lambda x: mlaan.mlaan(p, x, 4, depth=24, kernel="additive", **axial),
-        "carn-x4": lambda x: carn.carn(p, x, 4),
-        "carn-m-x4": lambda x: carn.carn(p, x, 4),
-        "MLAW": lambda x: mlaan.mlaw(p, x, kernel="softmax", **axial),
-        "HAB": lambda x: hat.hab(p, x, shift=False, **window),
-        "OCAB": lambda x: hat.ocab(p, x, overlap_ratio=0.5, **window),
-    }[subject]
 
 
 def watch_memory(device: str) -> Callable[[], int]:

@@ -1,4 +1,4 @@
-"""The single-image GAN's quality, time and memory. The runs and their samples stay in ``runs/``. Needs Linux."""
+"""The single-image GAN's quality, time and memory. The runs and their samples stay in ``runs/``. It needs Linux."""
 
 import argparse
 import json
@@ -11,18 +11,19 @@ from .command import COMMAND, run_command
 
 SAMPLES = 100
 # Small enough for self-attention, whose penalty holds matrices of every pixel against every other.
-COMPARISON = ["pyramid.max_side=60", "pyramid.stages=3"]
-HEADER = ["SIFID", "Diversity", "Minutes", "Peak MB"]
+COMPARISON = ["pyramid.max_side=48", "pyramid.stages=3"]
+HEADER = ["SIFID", "Diversity", "Training (CPU minutes)", "Peak MB"]
 
 
 def measure(recipe: str, image: Path, overrides: list[str]) -> list[float]:
     Path("runs").mkdir(exist_ok=True)
     out = Path(tempfile.mkdtemp(prefix=f"gan-{image.stem}-", dir="runs"))
-    seconds, peak = run_command("train", recipe, "--data", image, "--out", out, *(f"--set={x}" for x in overrides))
+    settings = (f"--set={each}" for each in overrides)
+    _, cpu_seconds, peak = run_command("train", recipe, "--data", image, "--out", out, *settings)
     run_command("sample", out / "model", "-n", SAMPLES, "--seed", 1, "-o", out / "samples")
     scores = json.loads(subprocess.check_output([*COMMAND, "sifid", out / "real.png", out / "samples", "--json"]))
     print(out, scores["sifid"], scores["diversity"], flush=True)
-    return [scores["sifid"], scores["diversity"], seconds / 60, peak / 1e6]
+    return [scores["sifid"], scores["diversity"], cpu_seconds / 60, peak / 1e6]
 
 
 def main() -> None:

@@ -112,7 +112,7 @@ def main() -> None:
         draw(maps, f"reach-{family}", len(maps))
         everything |= maps
     draw(everything, "reach", 6)
-    header = ["Layer", "An output pixel sees", "Own residual", "Parameters (K)", "Multiply-adds a pixel (K)", "ms"]
+    header = ["Layer", "An output pixel sees", "Own residual", "Parameters (K)", "MACs per pixel (K)", "ms"]
     note = f"Inference in float32 on a 1x{DIM}x{SIDE}x{SIDE} map, with default settings; the median of {ROUNDS} runs."
     table = [measure(row) for rows in FAMILIES.values() for row in rows]
     write_table("cpu-layers", "python -m benchmarks.layers", "cpu", header, table, note)

@@ -9,7 +9,7 @@ import pyvips
 import torch
 from skimage import data
 
-from attnlayers.training.degradation_tables import RealMix
+from attnlayers.training.degradation_schemas import RealMix
 from attnlayers.training.schemas import Data
 from attnlayers.training.superres.batches import Reader
 from attnlayers.training.superres.images import Folders, Images

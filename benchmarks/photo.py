@@ -15,9 +15,9 @@ def measure(folder: Path, width: int, height: int, memory: str) -> tuple[float, 
     photo = pyvips.Image.new_from_array(data.astronaut(), interpretation="srgb")
     photo.embed(0, 0, width, height, extend="mirror").write_to_file(folder / "in.png")
     options = ["--model", "mlaan-x4", "--device", "cpu", "--memory", memory, "--overwrite"]
-    used = run_command("upscale", folder / "in.png", "-o", folder / "out.png", *options)
+    seconds, _, peak = run_command("upscale", folder / "in.png", "-o", folder / "out.png", *options)
     assert pyvips.Image.new_from_file(folder / "out.png", revalidate=True).width == 4 * width
-    return used
+    return seconds, peak
 
 
 def main() -> None:

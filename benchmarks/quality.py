@@ -15,14 +15,17 @@ from attnlayers.imaging.reading import read_colours
 
 from .report import write_table
 
-WAYS = [(4096, "float32"), (96, "float32"), (4096, "bf16")]
+WHOLE, SMALL_TILE = 4096, 96
 
 
 def compare(model: al.MLAAN, folder: Path) -> list[str]:
     scores, levels = [], 0
     for original, supplied in find_pairs(folder, model.scale).values():
         truth = with_channels(crop_to_multiple(to_float(read_colours(original)), model.scale), 3)
-        outputs = [al.upscale(model, read_colours(supplied), tile=tile, precision=kind) for tile, kind in WAYS]
+        image = read_colours(supplied)
+        outputs = [al.upscale(model, image, tile=tile, precision="float32") for tile in (WHOLE, SMALL_TILE)]
+        with al.attention_backend("sdpa"):  # on some processors the fused blocks would stay in float32
+            outputs.append(al.upscale(model, image, tile=WHOLE, precision="bf16"))
         scores.append([psnr(with_channels(to_float(output), 3), truth, model.scale) for output in outputs])
         levels = max(levels, np.abs(outputs[0].astype(int) - outputs[1]).max())
     whole, tiled, rough = map(fmean, zip(*scores, strict=True))

@@ -1,4 +1,4 @@
-"""Ours beside spandrel and the oracles, on the same weights: ``python -m benchmarks.speed --help``.
+"""Our networks beside spandrel's, on the same weights: ``python -m benchmarks.speed --help``.
 
 Each suite writes its table, and the scaling suite its plot, to ``docs/results``. Needs Linux.
 """
@@ -19,7 +19,7 @@ import torch
 
 from attnlayers.ops.backends.native import library
 
-from .contenders import LAYERS, REAL_ESRGAN, SIDES, Contender, serve
+from .contenders import REAL_ESRGAN, SIDES, Contender, serve
 from .report import RESULTS, hardware, write_table
 
 Race = list[Contender]  # the first is the baseline
@@ -28,12 +28,12 @@ Race = list[Contender]  # the first is the baseline
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "16000000000", "MALLOC_MMAP_MAX_": "0"}
 ONLY_AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 HEADER = [
-    "Subject",
+    "Network",
     "Work",
     "Run as",
     "Seconds",
     "Speed-up",
-    "GFLOP/s (share of a product's)",
+    "GFLOP/s",
     "Seconds, default allocator",
     "Peak MB",
 ]
@@ -67,9 +67,9 @@ def suites(device: str) -> dict[str, list[Race]]:
         return race(Contender(subject, "spandrel", **common), *variations)
 
     plain, fused, bf16 = {"side": "plain"}, {"side": "fused"}, {"bf16": True}
-    every_way = [plain, fused, fused | bf16, {"side": "upscale"}]
+    every_way = [plain, fused, fused | bf16]
     patches = {"size": 64, "batch": 8 if gpu else 2, "training": True}
-    compiled = [{"compiler": "inductor"}, plain, plain | {"compiler": "inductor"}, fused]
+    compiled = {"compiler": "inductor"}
     whole_or_cut = {"size": 256} if gpu else {"size": 128, "depths": (6,)}
     uncompiled = fused | {"compiler": None}
     mlaan_step = Contender("mlaan-x4", "plain", training=True, compiler="inductor")
@@ -93,24 +93,17 @@ def suites(device: str) -> dict[str, list[Race]]:
             *(versus(name, plain, plain | bf16, **patches) for name in ("hat-s-x4", "atd-light-x4")),
         ],
         "compiled": [
-            versus("hat-x4", *compiled, *(each | bf16 for each in compiled), **whole_or_cut),
-            versus("atd-light-x4", *compiled, **whole_or_cut),
-            versus("hat-s-x4", *compiled[:3], **whole_or_cut | patches),
-        ],
-        "oracles": [
-            race(Contender(name, "oracle", size=128), plain, *([] if name == "MLAW" else [fused]))
-            for name in ("carn-x4", "carn-m-x4", "mlaan-x4", *LAYERS)
-            if not gpu
+            versus(name, compiled, plain | compiled, fused, **whole_or_cut) for name in ("hat-x4", "atd-light-x4")
         ],
         "scaling": [
-            versus("atd-light-x4", fused, size=size) for size in ((128, 256, 512, 1024) if gpu else (128, 256, 448))
+            versus("atd-light-x4", fused, size=size) for size in ((128, 256, 512, 1024) if gpu else (128, 256, 384))
         ],
     }
 
 
 def measure(race: Race, device: str, rounds: int) -> list[Result]:
-    """Run the race with each allocator. One that keeps its memory says nothing about the memory that is needed."""
-    default = run_race(race, device, rounds)
+    """Run the race with each allocator. Only the default one shows how much memory is needed."""
+    default = run_race(race, device, rounds if device == "cuda" else 1)
     with mock.patch.dict(os.environ, KEEP_MEMORY):
         fair = default if device == "cuda" else run_race(race, device, rounds)
     return [Result(*timings) for timings in zip(fair, default, strict=True)]
@@ -133,13 +126,24 @@ def run_race(race: Race, device: str, rounds: int) -> list[Timing | None]:
         pipe.send(True)
         return pipe.recv()
 
-    for pipe in pipes:  # a first run compiles or tunes kernels, and faults in the memory
-        once(pipe)
+    # A first run compiles or tunes kernels, and faults in the memory. With the default allocator, spandrel's eager
+    # networks fault in their memory on every run, so there a first run would only add minutes.
+    is_fair = device == "cuda" or KEEP_MEMORY.keys() <= os.environ.keys()
+    for contender, pipe in zip(race, pipes, strict=True):
+        if is_fair or contender.side != "spandrel" or contender.compiler:
+            once(pipe)
     laps = [[once(pipe) for pipe in pipes] for _ in range(rounds)]
     for pipe, process in zip(pipes, processes, strict=True):
         pipe.send(False)
         process.join()
-    return [None if None in runs else Timing([run[0] for run in runs], runs[-1][1]) for runs in zip(*laps, strict=True)]
+    return [_timing(runs) for runs in zip(*laps, strict=True)]
+
+
+def _timing(runs: tuple[tuple[float, int] | None, ...]) -> Timing | None:
+    if None in runs:
+        return None
+    seconds, peaks = zip(*runs, strict=True)
+    return Timing(list(seconds), max(peaks))
 
 
 def product_rate(device: str, bf16: bool) -> float:
@@ -208,7 +212,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     for name, races in suites(options.device).items():
-        if not races or name not in (options.suite or [name]):
+        if name not in (options.suite or [name]):
             continue
         device = options.device
         rates = {bf16: product_rate(device, bf16) for bf16 in {False, has_bf16(device)}}

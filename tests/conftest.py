@@ -12,5 +12,5 @@ settings.load_profile("seeded")
 def data():
     """The folder of third-party images and weights that CONTRIBUTING.md describes."""
     if not os.environ.get("ATTNLAYERS_TEST_DATA"):
-        pytest.skip("ATTNLAYERS_TEST_DATA is not set")
+        pytest.skip("ATTNLAYERS_TEST_DATA is not set; `make test-data` fetches the files")
     return Path(os.environ["ATTNLAYERS_TEST_DATA"]).resolve()

@@ -1,9 +1,11 @@
+import inspect
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
 import pytest
+from torch import nn
 
 import attnlayers as al
 from attnlayers.extras import EXTRAS
@@ -45,3 +47,21 @@ def test_every_public_name_imports_without_the_extras():
     hidden = f"import sys; sys.modules.update(dict.fromkeys({sorted(optional)}))"
     code = f"{hidden}; from attnlayers import *; print(train.__name__)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "train\n"
+
+
+def documented_callables():
+    for name in al.__all__:
+        item = getattr(al, name)
+        if inspect.isfunction(item):
+            yield pytest.param(item, ("Returns:", "Raises:"), id=name)
+        elif issubclass(item, nn.Module):
+            yield pytest.param(item, ("Raises:",), id=name)
+            yield pytest.param(item.forward, ("Returns:", "Raises:"), id=f"{name}.forward")
+
+
+@pytest.mark.parametrize(("item", "sections"), list(documented_callables()))
+def test_the_public_api_explains_its_arguments_its_result_and_its_errors(item, sections):
+    text = inspect.getdoc(item)
+    arguments = [f"\n    {name}: " for name in inspect.signature(item).parameters if name != "self"]
+    assert [part for part in (*arguments, *sections) if part not in text] == []
+    assert "As for" not in text

@@ -12,7 +12,7 @@ permissions:
 jobs:
   tests:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
@@ -24,6 +24,11 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
+      - uses: actions/cache@v5
+        with:
+          path: .test-data
+          key: test-data-${{ hashFiles('scripts/test-data.sha256') }}
+      - run: make test-data
       - run: .ci/run
         env:
           PIP_NO_CACHE_DIR: "1" # torch's wheels would otherwise take the runner's disk twice

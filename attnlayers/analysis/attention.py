@@ -16,7 +16,7 @@ from ..layers.window import ProjectedAttention
 from ..models.probing import evaluating
 from ..ops.operations import ADDITIVE, ATTENTION
 from ..ops.seam import Call, observed_calls
-from .probing import as_batch
+from .hooks import as_batch
 
 _ATTENTION_LAYERS = (MLAW, EAA, ProjectedAttention, SelfAttention, LinearAttention, TDCA)
 
@@ -24,7 +24,7 @@ _ATTENTION_LAYERS = (MLAW, EAA, ProjectedAttention, SelfAttention, LinearAttenti
 def attention_map(
     model: nn.Module, x: Tensor, *more: Tensor, pixel: tuple[int, int], layer: nn.Module | None = None
 ) -> Tensor:
-    """How much one pixel attends to each other pixel, in one attention layer.
+    """Measure how much one pixel attends to each other pixel, in one attention layer.
 
     For softmax attention these are the pixel's weights on the values. For additive attention they are the weights
     that pool its neighbourhood. `TDCA` and `LinearAttention` attend to learned tokens and not to pixels: there, the
@@ -63,7 +63,7 @@ def attention_map(
 
 
 def _first_call(model: nn.Module, within: nn.Module, inputs: tuple) -> tuple[nn.Module, tuple, Any, list[Call]]:
-    """The first attention layer that runs, its inputs, its output, and the operations that it has called."""
+    """Return the first attention layer that runs, its inputs, its output, and the operations that it has called."""
     seen: list[tuple[nn.Module, tuple, Any, list[Call]]] = []
     with torch.no_grad(), evaluating(model), observed_calls() as calls, ExitStack() as hooks:
 
@@ -83,14 +83,14 @@ def _first_call(model: nn.Module, within: nn.Module, inputs: tuple) -> tuple[nn.
 
 
 def _weights(call: Call, row: int, column: int) -> Tensor:
-    """Both operations are linear in what they average, so the weights are the derivatives with respect to that."""
+    """Return one pixel's attention weights, as the derivatives of its output with respect to the averaged values."""
     with torch.inference_mode(False), torch.enable_grad():
         arguments: list[Any] = [x.detach().clone() if isinstance(x, Tensor) else x for x in call.arguments]
-        first, second, third, *rest = arguments
-        averaged = torch.zeros_like(first, requires_grad=True)
+        q, k, values_or_logits, *rest = arguments
+        averaged = torch.zeros_like(q, requires_grad=True)
         if call.backends is ATTENTION:
-            out = ops.attention(first, second, averaged, *rest)
+            out = ops.attention(q, k, averaged, *rest)
         else:
-            out = ops.additive_context(averaged, torch.ones_like(second), third, *rest)
+            out = ops.additive_context(averaged, torch.ones_like(k), values_or_logits, *rest)
         (gradient,) = torch.autograd.grad(out[0, row, column, :, 0].sum(), averaged)
     return gradient[0, ..., 0].permute(2, 0, 1)

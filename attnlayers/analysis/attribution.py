@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..checks import check_int, check_number
 from ..models.probing import evaluating
-from .probing import as_batch
+from .hooks import as_batch
 
 
 class Attribution(NamedTuple):
@@ -34,7 +34,7 @@ def attribute(
     sigma: float = 1.2,
     advance: Callable[[], object] = lambda: None,
 ) -> Attribution:
-    """The local attribution map of any super-resolution model, and its diffusion index.
+    """Compute the local attribution map of any super-resolution model, and its diffusion index.
 
     It integrates the gradient of the patch's edge strength along a path from the blurred image to the image.
 
@@ -43,9 +43,17 @@ def attribute(
         image: The model's input, (C, H, W) in [0, 1]. Indices are comparable only at one image size.
         centre: The patch's (row, column) in input pixels. Left out, the middle of the image.
         patch: Its side in input pixels: 16 output pixels at x4, by default.
-        steps: Points on the path. Each costs a forward and a backward pass.
+        steps: The number of points on the path. Each costs a forward and a backward pass.
         sigma: The deviation of the blur where the path starts, in input pixels.
-        advance: Called after each step.
+        advance: A function that is called after each step, for a progress bar.
+
+    Returns:
+        A named tuple. ``map`` is (H, W), and holds each input pixel's signed share of the patch's edge strength.
+        ``diffusion_index`` runs from 0, if one pixel has it all, to 100, if all pixels count alike. ``box`` is the
+        patch, as (top, left, height, width).
+
+    Raises:
+        ValueError: If the image is not one float image in [0, 1], or the patch does not fit in it.
 
     Examples:
         >>> result = attribute(nn.Conv2d(3, 3, 3, padding=1), torch.rand(3, 20, 30))
@@ -103,6 +111,6 @@ def _blur(image: Tensor, sigma: float) -> Tensor:
     if sigma == 0:
         return image
     radius = int(3 * sigma) + 1
-    kernel = (-((torch.arange(-radius, radius + 1) / sigma) ** 2) / 2).double().softmax(0).to(image)
+    weights = (-((torch.arange(-radius, radius + 1) / sigma) ** 2) / 2).double().softmax(0).to(image)
     planes = F.pad(image.transpose(0, 1), [radius] * 4, mode="replicate")
-    return F.conv2d(planes, torch.outer(kernel, kernel)[None, None]).transpose(0, 1)
+    return F.conv2d(planes, torch.outer(weights, weights)[None, None]).transpose(0, 1)

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from ..models.probing import evaluating
-from .probing import as_batch
+from .hooks import as_batch
 
 
 def find_blocks(model: nn.Module, image: Tensor) -> list[nn.Module]:
-    """The modules of one class and one resolution that hold the most parameters, by watching a forward pass.
+    """Watch a forward pass, and return the group of like modules that holds the most parameters.
 
-    Their outputs must be maps (1, C, H, W) or tokens (1, H W, C), at a size that a convolution's output has too.
+    Like modules have one class and one resolution. Their outputs must be maps (1, C, H, W) or tokens (1, H W, C),
+    at a size that some convolution's output has too.
     """
     shapes: dict[nn.Module, tuple[int, ...]] = {}
 

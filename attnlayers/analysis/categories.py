@@ -4,17 +4,23 @@ import torch
 from torch import Tensor, nn
 
 from ..layers.dictionary import TDCA
-from .probing import watch
+from .hooks import watch
 
 
 def category_map(model: nn.Module, image: Tensor) -> Tensor:
-    """The category of each pixel in each `TDCA` of a model, as integers shaped (layers, H, W).
+    """Find the category of each pixel in each `TDCA` of a model.
 
     `ACMSA` groups the pixels by these. Each block has its own dictionary, so numbers from two blocks are unrelated.
 
     Args:
         model: An `ATD`, or any module with a `TDCA` that works at the image's resolution.
         image: Its input, (C, H, W).
+
+    Returns:
+        Integers shaped (layers, H, W): the index of the dictionary token that is most like each pixel.
+
+    Raises:
+        ValueError: If the model has no `TDCA`, or the image is not one float image.
 
     Examples:
         >>> from attnlayers import create_model

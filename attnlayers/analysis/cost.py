@@ -20,15 +20,21 @@ class Cost(NamedTuple):
 
 
 def count_cost(module: nn.Module, *shapes: Sequence[int], **keywords: Any) -> Cost:
-    """The parameters of any layer or network, and the multiply-adds of one forward pass.
+    """Count the parameters of any layer or network, and the multiply-adds of one forward pass.
 
-    Products and convolutions count, those inside fused attention too; elementwise work does not, as in the
-    papers. Nothing is computed or allocated, so any size takes a moment, and the module is left as it is.
+    As in the papers, matrix products, convolutions and attention are counted, and elementwise work is not.
+    Nothing is computed or allocated, so any size takes a moment, and the module is left as it is.
 
     Args:
-        module: Ours, or any other that runs on the ``meta`` device.
+        module: Any module that runs on the ``meta`` device.
         shapes: The shape of each input, such as (B, C, H, W). For a `LAGAN`, that of the images that it draws.
-        keywords: Passed on to the module, such as CARN's ``scale``.
+        keywords: Keyword arguments of the module's ``forward``, such as CARN's ``scale``.
+
+    Returns:
+        A named tuple of ``parameters`` and ``multiply_adds``. The latter is also known as MACs.
+
+    Raises:
+        ValueError: If no shape is given, or a shape is not a sequence of positive integers.
 
     Examples:
         >>> from attnlayers import create_model

@@ -16,8 +16,8 @@ from ..imaging.datasets import ImageSet, Pair, find_set
 from ..imaging.pixels import to_float, with_channels
 from ..imaging.reading import read_colours
 from ..imaging.upscale import upscale
-from ..models.adapter import as_network
-from ..models.network import Network
+from ..models.adapter import as_image_model
+from ..models.image_model import ImageModel
 from .metrics import SSIM_WINDOW, psnr, ssim
 
 BICUBIC_SCALE = 4
@@ -57,9 +57,9 @@ def evaluate(
 
     Args:
         model: Any image-to-image module, or ``"bicubic"``.
-        folder: Originals, with or without their low-resolution inputs.
+        folder: A folder of high-resolution originals, with or without their low-resolution inputs.
         inputs: The folder of those inputs, if they are not found by themselves.
-        scale: For bicubic, where it is 4 if left out. A model's scale is its own.
+        scale: The upscaling factor of ``"bicubic"``, which is 4 by default. A model has its own.
         rgb: Score the three colours, as denoising papers do, and not luma (Y).
 
     Returns:
@@ -68,14 +68,14 @@ def evaluate(
     Raises:
         ValueError: If an image is unreadable, lacks its partner, or has the wrong size.
     """
-    network = None if isinstance(model, str) and model == "bicubic" else as_network(model)
+    network = None if isinstance(model, str) and model == "bicubic" else as_image_model(model)
     scale = scale_of(network, scale)
     found = checked_set(Path(folder).expanduser(), scale, None if inputs is None else Path(inputs).expanduser())
     return score_set(network, found, scale, rgb)
 
 
-def scale_of(network: Network | None, asked: int | None) -> int:
-    """``None`` stands for bicubic enlargement, here and below."""
+def scale_of(network: ImageModel | None, asked: int | None) -> int:
+    """Return the scale to score at. In this file, a ``network`` of None stands for bicubic enlargement."""
     if asked is not None:
         check_int("scale", asked)
     if network is not None and asked not in (None, network.scale):
@@ -98,7 +98,7 @@ def protocol(scale: int, rgb: bool) -> str:
 
 
 def score_set(
-    network: Network | None, found: ImageSet, scale: int, rgb: bool, advance: Callable[[], object] = lambda: None
+    network: ImageModel | None, found: ImageSet, scale: int, rgb: bool, advance: Callable[[], object] = lambda: None
 ) -> Scores:
     images = {}
     for name, pair in found.pairs.items():
@@ -108,7 +108,7 @@ def score_set(
     return Scores(mean_psnr, mean_ssim, images, found.describe("MATLAB's bicubic"))
 
 
-def score_image(network: Network | None, image: Tensor, truth: Tensor, rgb: bool = False) -> ImageScore:
+def score_image(network: ImageModel | None, image: Tensor, truth: Tensor, rgb: bool = False) -> ImageScore:
     """Enlarge a (C, H, W) input, whole if memory allows, and compare it with its original."""
     scale = truth.shape[-1] // image.shape[-1]
     if network is None:
@@ -120,7 +120,7 @@ def score_image(network: Network | None, image: Tensor, truth: Tensor, rgb: bool
 
 
 def _border(scale: int, rgb: bool) -> int:
-    """Denoising papers crop nothing."""
+    """Super-resolution papers crop ``scale`` pixels from each side, and denoising papers crop nothing."""
     return 0 if rgb and scale == 1 else scale
 
 

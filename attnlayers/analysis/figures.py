@@ -42,7 +42,7 @@ def draw_attribution(image: Tensor, output: Tensor, result: Attribution) -> Figu
     figure, row = _panels(["input", "output", f"attribution: diffusion index {result.diffusion_index:.2f}"])
     extent = (0, image.shape[2], image.shape[1], 0)
     shares = result.map.abs().double()
-    strength = (shares / shares.max().clamp_min(1e-30)).sqrt().numpy()  # the root, or only the patch would show
+    strength = (shares / shares.max().clamp_min(1e-30)).sqrt().numpy()  # without the root, only the patch would show
     top, left, height, width = result.box
     for axes, picture in zip(row, (_rgb(image), _rgb(output), strength), strict=True):
         axes.imshow(picture, cmap="Reds", vmin=0, vmax=1, extent=extent, interpolation="nearest")

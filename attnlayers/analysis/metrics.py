@@ -11,7 +11,7 @@ SSIM_WINDOW = 11
 
 
 def psnr(output: Tensor, truth: Tensor, border: int = 0, *, rgb: bool = False) -> float:
-    """The peak signal-to-noise ratio in dB. Both images are rounded to 8 bits and converted to luma (Y).
+    """Compute the peak signal-to-noise ratio in dB. Both images are rounded to 8 bits and converted to luma (Y).
 
     Args:
         output: An image (C, H, W) or a batch (B, C, H, W), of floats in [0, 1], ``uint8`` or ``uint16``.
@@ -34,9 +34,22 @@ def psnr(output: Tensor, truth: Tensor, border: int = 0, *, rgb: bool = False) -
 
 
 def ssim(output: Tensor, truth: Tensor, border: int = 0, *, rgb: bool = False) -> float:
-    """The structural similarity of the same pixels as `psnr`, which has the same arguments.
+    """Compute the structural similarity (SSIM). Both images are rounded to 8 bits and converted to luma (Y).
 
     The window is an 11x11 Gaussian of sigma 1.5, at every position where it fits.
+
+    Args:
+        output: An image (C, H, W) or a batch (B, C, H, W), of floats in [0, 1], ``uint8`` or ``uint16``.
+        truth: The original, of the same shape.
+        border: The number of pixels to crop from each side. The papers crop as many as the scale.
+        rgb: Whether to score the channels as they are, and not luma.
+
+    Returns:
+        The score, which is 1 for equal images, or the mean score of a batch.
+
+    Raises:
+        ValueError: If the shapes differ, if the cropped images are smaller than 11x11, or if floats lie far outside [0,
+            1].
     """
     x, y = _levels(output, truth, border, rgb, smallest=SSIM_WINDOW)
     mean_x, mean_y = _blur(x), _blur(y)
@@ -47,7 +60,7 @@ def ssim(output: Tensor, truth: Tensor, border: int = 0, *, rgb: bool = False) -
 
 
 def _levels(output: Tensor, truth: Tensor, border: int, rgb: bool, smallest: int) -> list[Tensor]:
-    """Each as (B, C, H, W), in levels of 0 to 255, or of 16 to 235 for luma."""
+    """Return both images as (B, C, H, W), cropped, in levels of 0 to 255, or of 16 to 235 for luma."""
     check_int("border", border, 0)
     if output.ndim not in (3, 4) or output.shape != truth.shape or not output.numel():
         shapes = f"{tuple(output.shape)} and {tuple(truth.shape)}"
@@ -61,10 +74,10 @@ def _levels(output: Tensor, truth: Tensor, border: int, rgb: bool, smallest: int
 
 
 def _blur(x: Tensor) -> Tensor:
-    kernel = (-((torch.arange(SSIM_WINDOW, dtype=x.dtype) - SSIM_WINDOW // 2) ** 2) / (2 * 1.5**2)).softmax(0)
+    weights = (-((torch.arange(SSIM_WINDOW, dtype=x.dtype) - SSIM_WINDOW // 2) ** 2) / (2 * 1.5**2)).softmax(0)
     for axis in (2, 3):
         taps = x.unfold(axis, SSIM_WINDOW, 1).unbind(-1)
         x = torch.zeros_like(taps[0])
-        for tap, weight in zip(taps, kernel.tolist(), strict=True):
+        for tap, weight in zip(taps, weights.tolist(), strict=True):
             x.add_(tap, alpha=weight)
     return x

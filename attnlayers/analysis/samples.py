@@ -54,10 +54,10 @@ def _pairs(real: Path, fake: Path) -> dict[str, tuple[Path, Path]]:
         return {name: (real, path) for name, path in fakes.items()}
     reals = _by_name(real, None)
     if lonely := [(reals | fakes)[name] for name in sorted(reals.keys() ^ fakes.keys())]:
-        raise ValueError(
-            f"{lonely[0]}: has no namesake in the other folder"
-            + f", nor have {len(lonely) - 1} more" * bool(lonely[1:])
-        )
+        message = f"{lonely[0]}: has no namesake in the other folder"
+        if len(lonely) > 1:
+            message += f", nor have {len(lonely) - 1} more"
+        raise ValueError(message)
     return {name: (path, fakes[name]) for name, path in reals.items()}
 
 

@@ -16,17 +16,28 @@ MAX_PIXELS = 25_000_000
 
 
 class Statistics(NamedTuple):
-    """Of an image's Inception features, over its positions, in float64."""
+    """The mean and the covariance of an image's Inception features over its positions, in float64."""
 
     mean: Tensor
     covariance: Tensor
 
 
 def sifid(real: Tensor, fake: Tensor) -> float:
-    """The single-image Fréchet Inception distance between two (C, H, W) images in [0, 1]. Lower is closer.
+    """Compute the single-image Fréchet Inception distance (SIFID) between two images. Lower is closer.
 
     The features are the 64 channels before Inception v3's first pooling, of the image as it is, not resized.
     The first call downloads timm's ``inception_v3.tv_in1k``. A copy scores 0, so report `diversity` beside it.
+
+    Args:
+        real: The real image, (C, H, W), of floats in [0, 1], ``uint8`` or ``uint16``. Alpha is ignored.
+        fake: A generated image of the same kind. Its size may differ.
+
+    Returns:
+        The distance, which is 0 for equal images.
+
+    Raises:
+        ValueError: If an image has a side below 9 pixels, or over 25 megapixels.
+        OSError: If Inception's weights cannot be downloaded.
     """
     return frechet_distance(statistics(real), statistics(fake))
 
@@ -56,9 +67,20 @@ def frechet_distance(first: Statistics, second: Statistics) -> float:
 
 
 def diversity(real: Tensor, samples: Iterable[Tensor]) -> float:
-    """The deviation of each pixel's intensity over the samples, averaged, as a share of the real image's.
+    """Measure how much generated images differ from each other.
 
-    Images are (C, H, W), and intensity is the mean of the colours. Copies score 0, and shuffled pixels about 1.
+    This takes the standard deviation of each pixel's intensity over the samples, averages it over the pixels, and
+    divides it by the standard deviation of the real image's intensity. Intensity is the mean of the colours.
+
+    Args:
+        real: The real image, (C, H, W), in [0, 1].
+        samples: Two or more generated images, all of one size.
+
+    Returns:
+        The diversity. Copies of one image score 0, and images of shuffled pixels about 1.
+
+    Raises:
+        ValueError: If there are fewer than two samples, or their sizes differ.
 
     Examples:
         >>> real = torch.rand(3, 8, 8)

@@ -7,17 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..models.adapter import Foreign
-from ..models.network import Network
+from ..models.adapter import ForeignModel
+from ..models.image_model import ImageModel
 from .blocks import find_blocks
-from .probing import watch
+from .hooks import watch
 
 
 def cka(first: Tensor, second: Tensor) -> float:
-    """Linear CKA: 1 for activations that differ only by a rotation and a scale, and near 0 for unrelated ones.
+    """Compute the linear centred kernel alignment (CKA) of two sets of activations.
 
-    Both are (samples, features), or (B, C, H, W) maps whose pixels are the samples. Their widths may differ.
-    Activations that never vary give NaN.
+    Args:
+        first: Activations shaped (samples, features), or a (B, C, H, W) map whose pixels are the samples.
+        second: Activations of the same samples. The number of features may differ.
+
+    Returns:
+        1 for activations that differ only by a rotation and a scale, and near 0 for unrelated ones. Activations that
+        never vary give NaN.
+
+    Raises:
+        ValueError: If the shapes are not those above, or the numbers of samples differ.
 
     Examples:
         >>> x = torch.randn(1, 8, 20, 20)
@@ -31,7 +39,7 @@ def cka(first: Tensor, second: Tensor) -> float:
 
 
 def block_cka(model: nn.Module, image: Tensor, blocks: Iterable[nn.Module] | None = None) -> Tensor:
-    """The `cka` between the outputs of every two blocks, in the order that they run: a symmetric matrix.
+    """Compute the `cka` between the outputs of every two blocks of a model.
 
     Args:
         model: Any module.
@@ -39,15 +47,21 @@ def block_cka(model: nn.Module, image: Tensor, blocks: Iterable[nn.Module] | Non
         blocks: Modules within it, whose outputs are maps of one size. Left out, the repeated blocks of a
             network from `create_model` or `from_pretrained`, or else the model's children.
 
+    Returns:
+        A symmetric (blocks, blocks) matrix, with the blocks in the order that they run.
+
+    Raises:
+        ValueError: If the model calls none of the blocks, or their outputs differ in height or width.
+
     Examples:
         >>> from attnlayers import create_model
         >>> block_cka(create_model("mlaan-x2", depth=3), torch.rand(3, 16, 16)).shape
         torch.Size([3, 3])
     """
-    if blocks is None and isinstance(model, Foreign):
+    if blocks is None and isinstance(model, ForeignModel):
         blocks = find_blocks(model, image)
     elif blocks is None:
-        blocks = model.repeated_blocks() if isinstance(model, Network) else model.children()
+        blocks = model.repeated_blocks() if isinstance(model, ImageModel) else model.children()
 
     def keep(_: Tensor, output: Any) -> Tensor:
         x = output if isinstance(output, Tensor) else output[0]
@@ -63,7 +77,7 @@ def block_cka(model: nn.Module, image: Tensor, blocks: Iterable[nn.Module] | Non
 
 
 def _normalised(x: Tensor) -> Tensor:
-    """Centred rows, scaled so that their alignment with themselves is 1."""
+    """Return one row for each sample, centred, and scaled so that the rows' alignment with themselves is 1."""
     if x.ndim not in (2, 4):
         raise ValueError(f"expected (samples, features) or (B, C, H, W), not {tuple(x.shape)}")
     rows = x.detach().cpu().double().movedim(1, -1).flatten(0, -2)
@@ -72,7 +86,7 @@ def _normalised(x: Tensor) -> Tensor:
 
 
 def _alignment(x: Tensor, y: Tensor) -> float:
-    """``|X^T Y|^2``, through whichever of the samples and the features are fewer."""
+    """Compute ``|X^T Y|^2``. With few samples, their Gram matrices are the cheaper way."""
     if len(x) ** 2 < x.shape[1] * y.shape[1]:
         return float(((x @ x.T) * (y @ y.T)).sum())
     return float((x.T @ y).square().sum())

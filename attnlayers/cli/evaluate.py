@@ -12,12 +12,12 @@ from typer import Argument, Option
 
 from ..pretrained.catalogue import published_psnr
 from ..terminal import console, plain, print_table, progress_bar
-from .options import MODEL_HELP, AsJson, Device, load_network
+from .options import MODEL_HELP, AsJson, Device, load_image_model
 
 if TYPE_CHECKING:
     from ..analysis.evaluation import ImageScore, Scores
     from ..imaging.datasets import ImageSet
-    from ..models.network import Network
+    from ..models.image_model import ImageModel
 
 Rgb = Annotated[bool, Option("--rgb", help="Score the three colours, as denoising papers do, and not luma.")]
 
@@ -36,7 +36,7 @@ def evaluate(
     """Score a model by PSNR and SSIM, as the papers do."""
     from ..analysis.evaluation import protocol, scale_of
 
-    network = None if model == "bicubic" else load_network(model, device, scale)
+    network = None if model == "bicubic" else load_image_model(model, device, scale)
     scale = scale_of(network, scale)
     results = score_sets(network, scale, folders, inputs, rgb)
     for note in (note for _, scores in results for note in scores.notes):
@@ -63,7 +63,7 @@ def evaluate(
 
 
 def score_sets(
-    network: "Network | None", scale: int, folders: list[Path], inputs: list[Path] | None, rgb: bool
+    network: "ImageModel | None", scale: int, folders: list[Path], inputs: list[Path] | None, rgb: bool
 ) -> "list[tuple[ImageSet, Scores]]":
     """Check every set, and then score each under a progress bar."""
     from ..analysis.evaluation import checked_set, score_set

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from ..checks import check_int
 from ..extras import require
 from ..terminal import console, plain, progress_bar
-from .options import MODEL_HELP, Device, Overwrite, load_network, refuse_existing
+from .options import MODEL_HELP, Device, Overwrite, load_image_model, refuse_existing
 
 MAX_CROP = 256
 
@@ -39,7 +39,7 @@ def explain(
     from ..imaging.reading import read_colours
     from ..imaging.upscale import upscale
 
-    pixels, network = read_colours(image), load_network(model, device)
+    pixels, network = read_colours(image), load_image_model(model, device)
     paths = [output / f"{name}.png" for name in ("attribution", "cka", "categories")[: 2 + has_categories(network)]]
     refuse_existing(paths, overwrite, [image])
     height, width = pixels.shape[:2]

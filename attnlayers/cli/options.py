@@ -10,30 +10,30 @@ from typer import Option
 if TYPE_CHECKING:
     from torch import nn
 
-    from ..models.base import Model
-    from ..models.network import Network
+    from ..models.base import ModelWithSettings
+    from ..models.image_model import ImageModel
 
 MODEL_HELP = "A catalogue name, a Hub id, a saved model's folder, or a checkpoint file."
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1 or mps. auto takes a GPU if there is one.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing outputs.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
-AnyModel = TypeVar("AnyModel", bound="Model")
+AnyModel = TypeVar("AnyModel", bound="ModelWithSettings")
 
 
-def load_network(name: str, device: str, scale: int | None = None) -> "Network":
-    from ..models.adapter import as_network
+def load_image_model(name: str, device: str, scale: int | None = None) -> "ImageModel":
+    from ..models.adapter import as_image_model
     from ..pretrained.loading import from_pretrained
 
-    return on_device(as_network(from_pretrained(name, scale=scale), name), device)
+    return on_device(as_image_model(from_pretrained(name, scale=scale), name), device)
 
 
 def load_model(name: str, scale: int | None = None) -> "nn.Module":
     """An image-to-image model as its own class, and on the CPU."""
-    from ..models.adapter import as_network
+    from ..models.adapter import as_image_model
     from ..pretrained.loading import from_pretrained
 
-    as_network(model := from_pretrained(name, scale=scale), name)
+    as_image_model(model := from_pretrained(name, scale=scale), name)
     return model
 
 

@@ -9,12 +9,14 @@ from typer import Argument, Option
 
 from ..terminal import console, plain
 from .evaluate import Rgb, score_sets
-from .options import MODEL_HELP, Device, load_network
+from .options import MODEL_HELP, Device, load_image_model
 from .sample import parse_size
 from .table_formats import TableFormat, format_table
 
 if TYPE_CHECKING:
-    from ..models.network import Network
+    from ..models.image_model import ImageModel
+
+    pass
 
 _TIMED_PASSES = 5
 _ENOUGH_SECONDS = 10
@@ -39,7 +41,7 @@ def table(
 
     from ..analysis.evaluation import protocol, scale_of
 
-    networks = [None if name == "bicubic" else load_network(name, device, scale) for name in models]
+    networks = [None if name == "bicubic" else load_image_model(name, device, scale) for name in models]
     first = next(filter(None, networks), None)
     names = [folder.resolve().name for folder in folders]
     names = names if len(set(names)) == len(names) else list(map(str, folders))
@@ -62,7 +64,7 @@ def table(
     print(format_table(header, rows, table_format), end="")
 
 
-def _costs(name: str, network: "Network", output_size: tuple[int, int]) -> list[str]:
+def _costs(name: str, network: "ImageModel", output_size: tuple[int, int]) -> list[str]:
     from ..analysis.cost import count_cost
 
     shape = (1, network.in_chans, *(max(length // network.scale, 1) for length in output_size))
@@ -75,7 +77,7 @@ def _costs(name: str, network: "Network", output_size: tuple[int, int]) -> list[
     return [str(parameters), multiply_adds, f"{1000 * _seconds(network, shape):.1f}"]
 
 
-def _seconds(network: "Network", shape: tuple[int, ...]) -> float:
+def _seconds(network: "ImageModel", shape: tuple[int, ...]) -> float:
     """The median of a few forward passes, after one to warm up."""
     import torch
 

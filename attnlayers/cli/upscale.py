@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
 
-from .options import MODEL_HELP, AsJson, Device, Overwrite, load_network
+from .options import MODEL_HELP, AsJson, Device, Overwrite, load_image_model
 
 DEFAULTS = {2: "mlaan-x2-real", 4: "mlaan-x4-real"}  # by scale
 MAX_SCALE = 64
@@ -67,7 +67,7 @@ def upscale(
 
     @cache
     def load(name: str) -> Choice:
-        network = load_network(name, device)
+        network = load_image_model(name, device)
         budget = None if limit is None else limit - psutil.Process().memory_info().rss - _LIBRARY_GROWTH
         return Choice(name, Upscaler(network, tile, budget, ensemble, precision, keep_hidden_colour, run.warn))
 

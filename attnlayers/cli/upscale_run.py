@@ -106,7 +106,7 @@ class UpscaleRun:
         )
 
     def _job(self, source: Path, choose: Callable[[Header], Choice]) -> Job | None:
-        """None for an input that is finished, or that fails its checks."""
+        """Return the work for one input, or None if it is finished already or fails its checks."""
         outcome, path = self.outcomes[source], self.plan.outputs[source]
         try:
             header = read_header(source)._replace(fields=None)  # which would keep the file open

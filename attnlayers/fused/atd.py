@@ -10,7 +10,7 @@ from .. import ops
 from ..layers.atd import ATDLayer, ConvFeedForward
 from ..layers.dictionary import ACMSA, ADR, TDCA, check_dictionary
 from ..layers.layout import to_map, to_tokens
-from ..layers.parts import LayerNorm2d
+from ..layers.norms import LayerNorm2d
 from ..layers.window import WindowAttention
 from ..ops.backends.native import library
 from ..ops.backends.native.arguments import as_maps, dense, geometry, maps, sizes
@@ -55,7 +55,7 @@ class Settings(NamedTuple):
 
 
 class FusedATDLayer(Twin, ATDLayer):
-    """The kernels do all that is done for each pixel. The children do the little that is done for the dictionary."""
+    """The kernels do all the work on pixels. The small amount of work on the dictionary is left to the children."""
 
     parts = {  # noqa: RUF012
         **dict.fromkeys(("qkv", "window.proj", "acmsa.proj", "feed_forward.fc1", "feed_forward.fc2"), (nn.Linear,)),

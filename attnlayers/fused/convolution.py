@@ -14,7 +14,7 @@ _FEWEST_CHANNELS = 32  # with fewer, the transforms cost more than they save
 
 
 class FusedConv2d(Twin, nn.Conv2d):
-    """It computes in float32 under autocast too, unless the processor has AMX, whose bfloat16 saves more."""
+    """Under autocast this still computes in float32, except with AMX, where PyTorch's bfloat16 is faster."""
 
     @classmethod
     def can_replace(cls, block: Any) -> bool:

@@ -11,7 +11,7 @@ from .. import ops
 from ..layers.drop_path import DropPath
 from ..layers.hat import CAB, HAB, OCAB, FeedForward
 from ..layers.layout import to_map, to_tokens
-from ..layers.parts import LayerNorm2d
+from ..layers.norms import LayerNorm2d
 from ..layers.window import OCA, WindowAttention
 from ..ops.backends.native import library
 from ..ops.backends.native.arguments import Named, as_maps, dense, geometry, maps, sizes

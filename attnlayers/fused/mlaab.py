@@ -12,7 +12,7 @@ from .. import ops
 from ..layers.additive import AdditiveHeads
 from ..layers.layout import to_map, to_tokens
 from ..layers.mlaw import MLAAB, MLAW, SoftmaxHeads
-from ..layers.parts import LayerNorm2d
+from ..layers.norms import LayerNorm2d
 from ..layers.shift import FEM, ShiftConv
 from ..ops.backends.derivatives import with_second_derivatives
 from ..ops.backends.native import library
@@ -100,7 +100,7 @@ class FusedMLAAB(Twin, MLAAB):
 
 
 def _plain(settings: Settings, tokens: Tensor, *weights: Tensor) -> Tensor:
-    """What the kernel computes, by a plain block that is given these weights."""
+    """Compute the kernel's result in plain PyTorch, by a block that is given these weights."""
     split = (settings.row_heads, settings.column_heads, settings.window_heads)
     block = MLAAB(
         settings.channels,
@@ -126,7 +126,7 @@ class _Layout:
         self.strip_rows = _divide_up(_STRIP_PIXELS, self.padded_width)
         # With an odd number of cache lines in a row, the channels do not compete for a few sets of the cache.
         stride = self.strip_rows * self.padded_width // (2 * _CACHE_LINE) * 2 * _CACHE_LINE + _CACHE_LINE
-        kept, lines = 0, 0  # these follow Mlaab::kept
+        kept, lines = 0, 0  # these must agree with Mlaab::kept in csrc/mlaab.h
         if settings.heads:
             kept += (3 if training else 2) * channels + settings.heads
             tile_rows = settings.row_heads * height + settings.column_heads
@@ -146,6 +146,7 @@ def _arguments(
     x: Tensor, weights: Sequence[Tensor], settings: Settings, training: bool, kept: Tensor, summaries: Tensor
 ) -> Named:
     layout = _Layout(x, settings, training)
+    *_, map_channels, map_stride = layout.maps
     return {
         **sizes(x),
         **settings._asdict(),
@@ -159,8 +160,8 @@ def _arguments(
         "training": training,
         "padded_width": layout.padded_width,
         "strip_rows": layout.strip_rows,
-        "map_channels": layout.maps[2],
-        "map_stride": layout.maps[3],
+        "map_channels": map_channels,
+        "map_stride": map_stride,
     }
 
 

@@ -1,4 +1,4 @@
-"""What all twins share: whether a block is still as we built it, and whether its kernels can take a call."""
+"""What all twins share. A *stock* block is one that is still as its constructor built it, without hooks."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar

@@ -41,7 +41,7 @@ class FusedCARN(Twin, CARN):
 
 
 def _is_local(*parts: nn.Module) -> bool:
-    """Whether these are the stock parts, which reach `_HALO` rows, and nobody expects to see their whole maps."""
+    """Whether bands are safe: the parts are the stock ones, which reach `_HALO` rows, and have no hooks."""
     for module in (module for part in parts for module in part.modules()):
         is_3x3 = type(module) in (nn.Conv2d, FusedConv2d) and module.kernel_size == (3, 3) and is_ordinary(module)
         if is_watched(module) or not (is_3x3 or type(module) is ShuffleRounds):

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from ..models.network import Network
+from ..models.image_model import ImageModel
 from .convolution import FusedConv2d
 from .mlaab import FusedMLAAB
 from .pool import shared_pool
@@ -34,7 +34,7 @@ _WITH_CONVOLUTIONS = {
 
 
 def fuse(module: AnyModule) -> AnyModule:
-    """A faster twin of any module, in which each `MLAAB`, `HAB`, `OCAB` and `ATDLayer` runs on our CPU kernels.
+    """Return a faster twin of any module, in which each `MLAAB`, `HAB`, `OCAB` and `ATDLayer` runs on CPU kernels.
 
     The twin shares the module's parameters and all other layers, so it follows later changes of the weights, and
     training it trains the module. Its results equal the module's up to rounding. A block that has a hook or a
@@ -49,6 +49,9 @@ def fuse(module: AnyModule) -> AnyModule:
 
     Returns:
         The twin, or the module itself if it has nothing to fuse.
+
+    Raises:
+        TypeError: If ``module`` is not a ``torch.nn.Module``.
 
     Examples:
         >>> from attnlayers import create_model
@@ -71,14 +74,14 @@ def _fuse(module: Any, parent: nn.Module | None, done: dict[int, nn.Module]) -> 
     """``done`` holds the twins so far, so that a block that is used twice gets one twin."""
     if id(module) in done:
         return done[id(module)]
-    done[id(module)] = module  # for now, in case a descendant refers back to it
+    done[id(module)] = module  # a placeholder, in case a descendant refers back to this module
     if module is None or isinstance(module, Twin) or _runs_other_code(module):
         return module
     children = {name: _fuse(child, module, done) for name, child in module._modules.items()}
     kind = _twin_class(module, parent)
     if kind is None and all(child is module._modules[name] for name, child in children.items()):
         return module
-    # The two share their dictionaries of parameters, buffers and hooks, and if it is unchanged that of children too.
+    # The twin shares the dictionaries of parameters, buffers and hooks. It shares the children too, unless one changed.
     twin = done[id(module)] = object.__new__(kind or type(module))
     twin.__dict__.update(module.__dict__)
     if any(child is not module._modules[name] for name, child in children.items()):
@@ -89,7 +92,7 @@ def _fuse(module: Any, parent: nn.Module | None, done: dict[int, nn.Module]) -> 
 
 
 def _runs_other_code(module: nn.Module) -> bool:
-    """Whether it is compiled or patched. A copy would then still run the original."""
+    """Whether the module is compiled or patched. A twin of such a module would still run the original's code."""
     compiled = module._compiled_call_impl is not None or isinstance(module, torch.jit.ScriptModule)
     return compiled or "forward" in vars(module)
 
@@ -99,7 +102,7 @@ def _twin_class(module: nn.Module, parent: nn.Module | None) -> type[Twin] | Non
     if _name(module) in _TWINS:
         file, name = _TWINS[_name(module)]
         kind = getattr(import_module(f".{file}", __package__), name)
-    elif type(module) is nn.Conv2d and (isinstance(parent, Network) or _name(parent) in _WITH_CONVOLUTIONS):
+    elif type(module) is nn.Conv2d and (isinstance(parent, ImageModel) or _name(parent) in _WITH_CONVOLUTIONS):
         kind = FusedConv2d
     else:
         return None

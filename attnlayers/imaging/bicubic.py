@@ -12,7 +12,7 @@ from ..checks import check_int
 def resize(image: Tensor, size: tuple[int, int]) -> Tensor:
     """MATLAB's bicubic ``imresize``, by which the super-resolution benchmarks make their inputs.
 
-    The kernel is the cubic with a = -0.5, widened when reducing, and edges are mirrored.
+    The filter is the cubic with a = -0.5, widened when reducing, and edges are mirrored.
 
     Args:
         image: Floats of shape (..., H, W).

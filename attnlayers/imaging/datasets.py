@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .files import FORMAT_NAMES, find_files, find_images, is_image
-from .twins import INPUT_WORDS, ORIGINAL_WORDS, Series, Twins, TwinSearch
+from .pairing import INPUT_WORDS, ORIGINAL_WORDS, Matches, MatchSearch, Series
 
 # The published layouts: the originals' folder, and the inputs' folder at a scale. They settle which to use where
 # a set offers several, and the first that fits is used. Any other set is paired by its images.
@@ -25,7 +25,7 @@ _LAYOUTS = [
     ),
 ]
 _ADVICE = "name the folder of originals, and that of their inputs with --inputs"
-_STRAY_SHARE = 0.2  # fewer twins than this among a folder's images are copies, and do not make it a set of pairs
+_STRAY_SHARE = 0.2  # fewer matches than this among a folder's images are copies, and do not make it a set of pairs
 _NAMED_AT_MOST = 4
 
 
@@ -45,7 +45,7 @@ class ImageSet:
 
     @property
     def pairs(self) -> dict[str, Pair]:
-        """By the original's name within the folder that holds them all."""
+        """The pairs, keyed by each original's path within the folder that holds all originals."""
         root = _common_folder(self.supplied)
         return {path.relative_to(root).as_posix(): Pair(path, each) for path, each in self.supplied.items()}
 
@@ -106,8 +106,8 @@ def _add_declared(found: ImageSet, images: list[Path], inputs: Path, scale: int)
     root = (_layout(found.folder, scale) or [found.folder])[0]
     smaller, originals = find_images(inputs), [path for path in _under(root, images) if inputs not in path.parents]
     pairs = _pair_by_name(root, originals, inputs, smaller, scale)
-    twins = [Twins(scale, pairs)] if pairs else TwinSearch(smaller, originals, found.folder, declared=True).find()
-    if not _add_twins(found, twins, [*originals, *smaller], scale):
+    matches = [Matches(scale, pairs)] if pairs else MatchSearch(smaller, originals, found.folder, declared=True).find()
+    if not _add_matches(found, matches, [*originals, *smaller], scale):
         found.problems.append(f"{inputs}: holds no image that is one of {found.folder} reduced by {scale}")
 
 
@@ -118,15 +118,15 @@ def _add_folder(found: ImageSet, folder: Path, images: list[Path], scale: int) -
         if layout := _layout(child, scale):  # several sets side by side
             _add_layout(found, child, _under(child, images), *layout, scale)
             images = [path for path in images if child not in path.parents]
-    twins = TwinSearch(images, images, folder).find()
-    copies = {path for each in twins for path in each.originals}
-    related = copies | {path for each in twins for path in each.originals.values()}
+    matches = MatchSearch(images, images, folder).find()
+    copies = {path for each in matches for path in each.originals}
+    related = copies | {path for each in matches for path in each.originals.values()}
     folders = {path.parent for path in related}
     if len(copies) > _STRAY_SHARE * sum(path.parent in folders for path in images):
-        if not _add_twins(found, twins, images, scale):
-            (small, large), ratio = next(iter(twins[0].originals.items())), twins[0].ratio
+        if not _add_matches(found, matches, images, scale):
+            (small, large), ratio = next(iter(matches[0].originals.items())), matches[0].ratio
             found.problems.append(f"{small}: is {large} reduced by {ratio:.3g}, not by {scale}; {_ADVICE}")
-        roots = {_common_folder(pair) for each in twins for pair in each.originals.items()}
+        roots = {_common_folder(pair) for each in matches for pair in each.originals.items()}
         images = [path for path in images if roots.isdisjoint(path.parents)]
     found.supplied |= {path: None for path in images if path not in copies}
 
@@ -135,10 +135,10 @@ def _add_layout(found: ImageSet, folder: Path, images: list[Path], root: Path, i
     originals = _under(root, images) or find_images(root)
     smaller = _under(inputs, images) if inputs else []
     if inputs and (pairs := _pair_by_name(root, originals, inputs, smaller, scale)):
-        _add_twins(found, [Twins(scale, pairs)], [*originals, *smaller], scale, everywhere=True)
+        _add_matches(found, [Matches(scale, pairs)], [*originals, *smaller], scale, everywhere=True)
         return
     others = [path for path in images if root not in path.parents]
-    if others and _add_twins(found, TwinSearch(others, originals, folder).find(), [*originals, *others], scale):
+    if others and _add_matches(found, MatchSearch(others, originals, folder).find(), [*originals, *others], scale):
         return
     if smaller and inputs and any(path.parent == inputs for path in smaller):
         found.problems += [f"{path}: has no input in {inputs}; {_ADVICE}" for path in originals]
@@ -146,15 +146,17 @@ def _add_layout(found: ImageSet, folder: Path, images: list[Path], root: Path, i
         _add_folder(found, root, originals, scale)
 
 
-def _add_twins(found: ImageSet, twins: list[Twins], images: list[Path], scale: int, everywhere: bool = False) -> bool:
+def _add_matches(
+    found: ImageSet, matches: list[Matches], images: list[Path], scale: int, everywhere: bool = False
+) -> bool:
     """Add the pairs at this scale, if any. Each image beside them, or else ``everywhere``, must have a partner."""
-    pairs = {small: large for each in twins if each.ratio == scale for small, large in each.originals.items()}
+    pairs = {small: large for each in matches if each.ratio == scale for small, large in each.originals.items()}
     for large, count in Counter(pairs.values()).items():
         if count > 1:
             rivals = " and ".join(str(small) for small, each in pairs.items() if each == large)
             found.problems.append(f"{large}: has several inputs, {rivals}; {_ADVICE}")
             break
-    related = {path for each in twins for pair in each.originals.items() for path in pair}
+    related = {path for each in matches for pair in each.originals.items() for path in pair}
     original_folders, input_folders = ({path.parent for path in paths} for paths in (pairs.values(), pairs))
     inputs_root = _common_folder(pairs) if pairs else None
     for path in images:

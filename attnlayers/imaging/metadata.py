@@ -144,7 +144,7 @@ def _read_avif(metadata: Metadata, path: Path, keep_location: bool) -> None:
         found = re.search(b"colrnclx\0(.)\0(.)", file.read(_AVIF_HEAD_BYTES), re.DOTALL)
     if found and b"\x02" not in found.groups() and not metadata.get("icc-profile-data"):
         rgb_in_full_range = b"\x00\x01"
-        metadata.colour_chunks = [png.Chunk(b"cICP", found[1] + found[2] + rgb_in_full_range)]
+        metadata.colour_chunks = [png.Chunk(b"cICP", b"".join(found.groups()) + rgb_in_full_range)]
 
 
 def _read_iptc(metadata: Metadata, block: bytes, keep_location: bool) -> None:

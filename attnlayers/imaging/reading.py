@@ -176,7 +176,7 @@ def _decode_jpeg(path: Path) -> np.ndarray:
         if not _HARMLESS_JPEG_FLAWS.search(error.detail):
             raise
     array = pixels(_open_with_vips(path)[1])
-    if (array[-1, -8:] == _JPEG_FILLER).all():  # only the first warning is told, so a harmless one can hide this
+    if (array[-1, -8:] == _JPEG_FILLER).all():  # only the first warning is reported, and it may be a harmless one
         raise ValueError("its data ends before the picture does")
     return array
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..models.network import Tiling
+from ..models.image_model import Tiling
 from .pixels import with_channels
 
 Forward = Callable[[Tensor], Tensor]

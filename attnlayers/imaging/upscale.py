@@ -45,6 +45,10 @@ def upscale(
     Returns:
         The same kind of image, with the same dtype and channels. Floats are clamped to [0, 1].
 
+    Raises:
+        ValueError: If the image's shape, dtype or range is not one of those above, or the model's output is not finite.
+        MemoryError: If even the smallest tiles do not fit in memory.
+
     Examples:
         >>> from attnlayers import create_model
         >>> upscale(create_model("mlaan-x2", depth=1), np.zeros((10, 20, 3), np.uint8)).shape

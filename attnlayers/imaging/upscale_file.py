@@ -12,7 +12,7 @@ import numpy as np
 import pyvips
 import tifffile
 
-from ..models.network import Tiling
+from ..models.image_model import Tiling
 from ..storage import atomic, scratch
 from .metadata import Metadata, read_metadata
 from .reading import Header, read_header, read_pixels
@@ -154,7 +154,7 @@ def _read_canvas(canvas: Path, final: Header) -> pyvips.Image:
     image = pyvips.Image.tiffload_source(source, access="sequential")
     if (image.width, image.height) == (width, height):
         return image
-    # In floats, because libvips's integer kernels darken strong reductions.
+    # Resize in floats, because libvips's integer filters darken strong reductions.
     return (
         image.cast("float").resize(width / image.width, vscale=height / image.height, gap=0).rint().cast(image.format)
     )
@@ -165,7 +165,7 @@ def _side_by_side(source: np.ndarray, result: pyvips.Image) -> pyvips.Image:
     width, height = min(result.width, COMPARE_SIDE), min(result.height, COMPARE_SIDE)
     left, top = (result.width - width) // 2, (result.height - height) // 2
     across, down = result.width / source.shape[1], result.height / source.shape[0]
-    reach = 3  # of the bicubic kernel, rounded up
+    reach = 3  # of the bicubic filter, rounded up
     columns = slice(max(int(left / across) - reach, 0), int((left + width) / across) + reach)
     rows = slice(max(int(top / down) - reach, 0), int((top + height) / down) + reach)
     bicubic = pyvips.Image.new_from_array(np.ascontiguousarray(source[rows, columns])).affine(

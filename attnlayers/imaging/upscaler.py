@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from ..checks import check_choice, check_int
 from ..devices import CPU, float32_precision, free_memory, has_own_memory, has_tensor_cores, is_out_of_memory
 from ..fused.twin import fuse
-from ..models.adapter import as_network
-from ..models.network import Tiling
+from ..models.adapter import as_image_model
+from ..models.image_model import Tiling
 from .pixels import from_float, to_float
 from .tiles import blended_bands, enlarge_channels, self_ensemble, with_tile
 
@@ -54,7 +54,7 @@ class Upscaler:
         check_choice("precision", precision, get_args(Precision))
         if tile is not None:
             check_int("tile", tile)
-        self.model, self.tile, self.memory, self.ensemble = as_network(model), tile, memory, ensemble
+        self.model, self.tile, self.memory, self.ensemble = as_image_model(model), tile, memory, ensemble
         self.precision, self.keep_hidden_colour, self.report = precision, keep_hidden_colour, report
         # Drop path would make the result random, and the caller's model must stay as it is.
         if any(part.training for part in self.model.modules()):

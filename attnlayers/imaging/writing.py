@@ -107,7 +107,7 @@ def _write_webp(image: pyvips.Image, metadata: Metadata, stream: BinaryIO) -> li
 
 
 def _write_tiff(image: pyvips.Image, metadata: Metadata, stream: BinaryIO) -> list[str]:
-    """Through tifffile, because libvips writes neither an author nor a copyright."""
+    """Write with tifffile, because libvips writes neither an author nor a copyright."""
     dtype = np.dtype("u2" if image.format == "ushort" else "u1")
     row_bytes = image.width * image.bands * dtype.itemsize
     rows = min(image.height, max(1, _TIFF_STRIP_BYTES // row_bytes))
@@ -141,7 +141,7 @@ def _write_tiff(image: pyvips.Image, metadata: Metadata, stream: BinaryIO) -> li
 
 
 def tiff_layout(height: int, width: int, channels: int) -> dict[str, Any]:
-    """tifffile's arguments for grey or RGB, with or without alpha, and with no description of its own."""
+    """Tifffile's arguments for grey or RGB, with or without alpha, and with no description of its own."""
     return {
         "shape": (height, width, channels) if channels > 1 else (height, width),
         "photometric": "rgb" if channels > 2 else "minisblack",

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..checks import resolve_heads
-from .layout import Device, Factory, merge_heads, to_map, to_tokens
+from .factory import Device, Factory
+from .layout import merge_heads, to_map, to_tokens
 
 
 class AdditiveHeads(nn.Module):
@@ -25,12 +26,14 @@ class AdditiveHeads(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Initialise the parameters again."""
         bound = self.pool.shape[-1] ** -0.5
         nn.init.uniform_(self.pool, -1, 1)
         nn.init.uniform_(self.transform, -bound, bound)
         nn.init.zeros_(self.transform_bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map (B, H, W, C) tokens to the concatenated heads."""
         q = ops.rearrange(self.query(x), "b h w (heads d) -> b h w heads d", heads=self.num_heads)
         k = ops.rearrange(self.key(x), "b h w (heads d) -> b h w heads d", heads=self.num_heads)
         logits = (q * (self.pool * self.scale)).sum(-1, keepdim=True)
@@ -58,8 +61,14 @@ class EAA(nn.Module):
     Residual: none.
 
     Args:
-        dim: Channels, C.
-        num_heads: Must divide ``dim``. The default is the nearest to 8 that leaves heads 4 or more wide.
+        dim: The number of channels, C.
+        num_heads: The number of attention heads, which must divide ``dim``. The default is the count nearest to 8 whose
+            heads are at least 4 channels wide.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> EAA(64)(torch.randn(1, 64, 5, 7)).shape
@@ -81,4 +90,15 @@ class EAA(nn.Module):
         self.proj = nn.Linear(dim, dim, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply additive attention over the whole map.
+
+        Args:
+            x: A feature map, (B, C, H, W).
+
+        Returns:
+            A map of the same shape, without a residual.
+
+        Raises:
+            ValueError: If ``x`` does not have four axes and ``dim`` channels.
+        """
         return to_map(self.proj(self.heads(to_tokens(x, self.dim))))

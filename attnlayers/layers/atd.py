@@ -6,8 +6,10 @@ from torch import Tensor, nn
 
 from ..checks import check_flags, check_int, hidden_width
 from .dictionary import ACMSA, ADR, TDCA
-from .layout import Device, Factory, channels_last, to_map, to_tokens
-from .parts import LayerNorm2d, Stack, conv3x3, init_normal, init_transformer
+from .factory import Device, Factory, conv3x3, init_normal, init_transformer
+from .layout import channels_last, to_map, to_tokens
+from .norms import LayerNorm2d
+from .stack import Stack
 from .window import WindowAttention
 
 
@@ -28,16 +30,18 @@ class ConvFeedForward(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Initialise the parameters again."""
         init_transformer(self.fc1, self.fc2)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map (B, C, H, W) to the same shape, without a residual."""
         h = F.gelu(self.fc1(self.norm(to_tokens(x, self.dim))))
         local = to_tokens(self.depthwise(to_map(h)), self.hidden)
         return to_map(self.fc2(h + F.gelu(local)))
 
 
 class ATDLayer(nn.Module):
-    """Window, category and dictionary attention side by side, then a convolutional perceptron.
+    """Window, category and dictionary attention side by side, then a convolutional MLP.
 
     Paper: Transcending the Limit of Local Window: Advanced Super-Resolution Transformer with Adaptive
     Token Dictionary (arXiv 2401.08209).
@@ -55,18 +59,24 @@ class ATDLayer(nn.Module):
     Residual: it adds its own, around both parts.
 
     Args:
-        dim: Channels, C.
-        num_heads: As for `WindowAttention`.
-        window_size: As for `WindowAttention`.
-        shift: As for `WindowAttention`.
-        num_tokens: As for `TDCA`.
-        reduced_dim: As for `TDCA`.
-        category_size: As for `ACMSA`.
-        mlp_ratio: The perceptron's width over ``dim``.
-        kernel_size: The side of its depthwise convolution.
-        use_tdca: False leaves out the dictionary, and with it ADR and AC-MSA, which need its similarity map.
-        use_adr: False returns the dictionary as it came.
-        use_acmsa: False leaves out AC-MSA.
+        dim: The number of channels, C.
+        num_heads: The number of attention heads, which must divide ``dim``. The default is 4 up to 128 channels, 6
+            below 256, and then one for each 32 channels, or the nearest count that divides ``dim``.
+        window_size: The side of a square attention window, in pixels.
+        shift: Whether to move the windows down and right by half a window.
+        num_tokens: The number of tokens in the dictionary, M.
+        reduced_dim: The width r of the queries and keys that compare pixels with dictionary tokens.
+        category_size: The number of pixels in each group of category attention.
+        mlp_ratio: The hidden width of the MLP, as a multiple of ``dim``.
+        kernel_size: The side of the MLP's depthwise convolution. It must be odd.
+        use_tdca: If False, there is no dictionary, and so no TDCA, ADR or AC-MSA. This is an ablation.
+        use_adr: If False, the dictionary is not refined. This is an ablation.
+        use_acmsa: If False, there is no category attention. This is an ablation.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> x, dictionary = ATDLayer(48)(torch.randn(1, 48, 20, 10), torch.randn(64, 48))
@@ -108,9 +118,22 @@ class ATDLayer(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Initialise the parameters again."""
         init_transformer(self.qkv)
 
     def forward(self, x: Tensor, dictionary: Tensor) -> tuple[Tensor, Tensor]:
+        """Apply the three attentions and the MLP, and refine the dictionary.
+
+        Args:
+            x: A feature map, (B, C, H, W).
+            dictionary: The dictionary: (M, C) for the whole batch, or (B, M, C) for each sample.
+
+        Returns:
+            A map of the same shape as ``x``, which includes the residual, and the dictionary for the next layer.
+
+        Raises:
+            ValueError: If the shapes of the arguments do not fit the layer or each other.
+        """
         x, similarity = self._attend(channels_last(x, self.dim), dictionary)
         x = x + self.feed_forward(x)
         return x, dictionary if self.adr is None else self.adr(dictionary, similarity, x)
@@ -131,6 +154,7 @@ class DictionaryStack(Stack):
     """Layers applied in turn, each of which hands its refined dictionary to the next."""
 
     def forward(self, x: Tensor, dictionary: Tensor | None = None) -> Tensor:
+        """Pass a map and a dictionary through all layers, and return the map."""
         for layer in self:
             x, dictionary = self.call(layer, x, dictionary)
         return x
@@ -151,10 +175,25 @@ class ATDBlock(nn.Module):
     Residual: it adds its own.
 
     Args:
-        dim: Channels, C.
+        dim: The number of channels, C.
         depth: The number of layers.
-        num_heads: As for `ATDLayer`, like all that follow.
-        shift: False shifts no window.
+        num_heads: The number of attention heads, which must divide ``dim``. The default is 4 up to 128 channels, 6
+            below 256, and then one for each 32 channels, or the nearest count that divides ``dim``.
+        window_size: The side of a square attention window, in pixels.
+        shift: Whether every second layer has shifted windows.
+        num_tokens: The number of tokens in the dictionary, M.
+        reduced_dim: The width r of the queries and keys that compare pixels with dictionary tokens.
+        category_size: The number of pixels in each group of category attention.
+        mlp_ratio: The hidden width of the MLP, as a multiple of ``dim``.
+        kernel_size: The side of the MLP's depthwise convolution. It must be odd.
+        use_tdca: If False, there is no dictionary, and so no TDCA, ADR or AC-MSA. This is an ablation.
+        use_adr: If False, the dictionary is not refined. This is an ablation.
+        use_acmsa: If False, there is no category attention. This is an ablation.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> ATDBlock(48, depth=2)(torch.randn(1, 48, 20, 10)).shape
@@ -208,9 +247,21 @@ class ATDBlock(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Initialise the parameters again."""
         if self.dictionary is not None:
             init_normal(self.dictionary, 1.0)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the layers, starting from the block's own dictionary, and then the convolution.
+
+        Args:
+            x: A feature map, (B, C, H, W).
+
+        Returns:
+            A map of the same shape, which includes the residual.
+
+        Raises:
+            ValueError: If ``x`` does not have four axes and ``dim`` channels.
+        """
         x = channels_last(x, self.dim)
         return x + self.conv(self.blocks(x, self.dictionary))

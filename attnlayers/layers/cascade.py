@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import check_divides, check_flags, check_int
-from .layout import Device, Factory, channels_last
-from .parts import Stack, conv3x3
+from .factory import Device, Factory, conv3x3
+from .layout import channels_last
+from .stack import Stack
 
 
 class ResidualBlock(nn.Module):
@@ -25,7 +26,12 @@ class ResidualBlock(nn.Module):
     Residual: it adds its own.
 
     Args:
-        dim: Channels, C.
+        dim: The number of channels, C.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> ResidualBlock(64)(torch.randn(1, 64, 5, 7)).shape
@@ -41,6 +47,17 @@ class ResidualBlock(nn.Module):
         self.conv2 = conv3x3(dim, dim, factory)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the two convolutions.
+
+        Args:
+            x: A feature map, (B, C, H, W).
+
+        Returns:
+            A map of the same shape, which includes the residual.
+
+        Raises:
+            ValueError: If ``x`` does not have four axes and ``dim`` channels.
+        """
         x = channels_last(x, self.dim)
         return (x + self.conv2(self.conv1(x).relu())).relu()
 
@@ -59,8 +76,13 @@ class EfficientResidualBlock(nn.Module):
     Residual: it adds its own.
 
     Args:
-        dim: Channels, C.
-        groups: Of the 3x3 convolutions; must divide ``dim``.
+        dim: The number of channels, C.
+        groups: The number of groups in the 3x3 convolutions. It must divide ``dim``.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> EfficientResidualBlock(64)(torch.randn(1, 64, 5, 7)).shape
@@ -78,6 +100,17 @@ class EfficientResidualBlock(nn.Module):
         self.conv3 = nn.Conv2d(dim, dim, 1, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the three convolutions.
+
+        Args:
+            x: A feature map, (B, C, H, W).
+
+        Returns:
+            A map of the same shape, which includes the residual.
+
+        Raises:
+            ValueError: If ``x`` does not have four axes and ``dim`` channels.
+        """
         x = channels_last(x, self.dim)
         return (x + self.conv3(self.conv2(self.conv1(x).relu()).relu())).relu()
 
@@ -97,12 +130,17 @@ class CascadingBlock(nn.Module):
     Residual: none; the input reaches the output through the fusions.
 
     Args:
-        dim: Channels, C.
-        unit: Builds a unit from ``dim``: any layer's class, or a function such as
-            ``lambda dim: HAB(dim, window_size=8)``.
+        dim: The number of channels, C.
+        unit: A function that builds a unit from ``dim``: any layer's class, or for example ``lambda dim: HAB(dim,
+            window_size=8)``.
         depth: The number of steps, n.
-        shared: One unit serves every step, as in CARN-M.
-        cascade: False for the ablation that chains the units without fusions.
+        shared: Whether one unit serves all steps, as in CARN-M.
+        cascade: If False, the units are simply chained, without fusions. This is an ablation.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> CascadingBlock(64, unit=EfficientResidualBlock)(torch.randn(1, 64, 5, 7)).shape
@@ -134,6 +172,17 @@ class CascadingBlock(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        """Run the cascade.
+
+        Args:
+            x: A feature map, (B, C, H, W).
+
+        Returns:
+            The last step's result, of the same shape.
+
+        Raises:
+            ValueError: If ``x`` does not have four axes and ``dim`` channels.
+        """
         x = channels_last(x, self.dim)
         outputs = [x]
         for step in range(self.depth):

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..checks import check_int
-from .layout import Device, Factory, merge_heads, split_qkv, to_map, to_tokens
-from .parts import init_transformer
+from .factory import Device, Factory, init_transformer
+from .layout import merge_heads, split_qkv, to_map, to_tokens
 from .window import ProjectedAttention
 
 _FIRST_LOG_TEMPERATURE = math.log(10)
@@ -30,9 +30,14 @@ class TDCA(nn.Module):
     Residual: none.
 
     Args:
-        dim: Channels, C.
-        num_tokens: The dictionary's size, M.
-        reduced_dim: The width r in which pixels and tokens are compared.
+        dim: The number of channels, C.
+        num_tokens: The number of tokens in the dictionary, M.
+        reduced_dim: The width r of the queries and keys that compare pixels with dictionary tokens.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> y, similarity = TDCA(48)(torch.randn(1, 48, 5, 7), torch.randn(64, 48))
@@ -61,6 +66,7 @@ class TDCA(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Initialise the parameters again."""
         nn.init.constant_(self.sharpness, 0.5)
         init_transformer(self)
 
@@ -69,6 +75,18 @@ class TDCA(nn.Module):
         return 1 + self.sharpness.clamp(0.0, 1.0) * math.log(self.num_tokens)
 
     def forward(self, x: Tensor, dictionary: Tensor) -> tuple[Tensor, Tensor]:
+        """Let each pixel attend to the dictionary.
+
+        Args:
+            x: A feature map, (B, C, H, W).
+            dictionary: The dictionary: (M, C) for the whole batch, or (B, M, C) for each sample.
+
+        Returns:
+            The retrieved features, (B, C, H, W), without a residual, and the similarity map, (B, H W, M).
+
+        Raises:
+            ValueError: If the shapes of the arguments do not fit the layer or each other.
+        """
         x = to_tokens(x, self.dim)
         check_dictionary(dictionary, self.num_tokens, self.dim)
         similarity = ops.cosine_attention(self.query(x).flatten(1, 2), self.key(dictionary), self.temperature())
@@ -92,8 +110,13 @@ class ADR(nn.Module):
     Residual: the old dictionary is part of the new one.
 
     Args:
-        dim: Channels, C.
-        num_tokens: The dictionary's size, M.
+        dim: The number of channels, C.
+        num_tokens: The number of tokens in the dictionary, M.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> ADR(48)(torch.randn(64, 48), torch.rand(2, 35, 64), torch.randn(2, 48, 5, 7)).shape
@@ -114,11 +137,25 @@ class ADR(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Initialise the parameters again."""
         nn.init.ones_(self.norm_weight)
         nn.init.zeros_(self.norm_bias)
         nn.init.zeros_(self.inertia)
 
     def forward(self, dictionary: Tensor, similarity: Tensor, x: Tensor) -> Tensor:
+        """Refine the dictionary.
+
+        Args:
+            dictionary: The dictionary: (M, C) for the whole batch, or (B, M, C) for each sample.
+            similarity: The similarity map that `TDCA` returned, (B, H W, M).
+            x: A feature map, (B, C, H, W).
+
+        Returns:
+            The new dictionary of each sample, (B, M, C).
+
+        Raises:
+            ValueError: If the shapes of the arguments do not fit the layer or each other.
+        """
         x = to_tokens(x, self.dim)
         check_dictionary(dictionary, self.num_tokens, self.dim)
         _check_similarity(similarity, x)
@@ -148,10 +185,17 @@ class ACMSA(ProjectedAttention):
     Residual: none.
 
     Args:
-        dim: Channels, C.
-        num_heads: As for `WindowAttention`.
-        category_size: The pixels in a group.
-        projected: As for `WindowAttention`.
+        dim: The number of channels, C.
+        num_heads: The number of attention heads, which must divide ``dim``. The default is 4 up to 128 channels, 6
+            below 256, and then one for each 32 channels, or the nearest count that divides ``dim``.
+        category_size: The number of pixels in each group of category attention.
+        projected: If True, the input already holds q, k and v, as (B, 3 C, H, W), so that several layers can share one
+            projection.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> ACMSA(48)(torch.randn(1, 48, 20, 10), torch.rand(1, 200, 64)).shape
@@ -175,6 +219,7 @@ class ACMSA(ProjectedAttention):
         self.log_temperature = nn.Parameter(torch.full((1, 1), _FIRST_LOG_TEMPERATURE, **factory))
 
     def reset_parameters(self) -> None:
+        """Initialise the parameters again."""
         super().reset_parameters()
         nn.init.constant_(self.log_temperature, _FIRST_LOG_TEMPERATURE)
 
@@ -183,6 +228,18 @@ class ACMSA(ProjectedAttention):
         return self.log_temperature.clamp(max=math.log(100)).exp().squeeze()
 
     def forward(self, x: Tensor, similarity: Tensor) -> Tensor:
+        """Attend within groups of pixels of like category.
+
+        Args:
+            x: A feature map, (B, C, H, W). A layer built with ``projected=True`` takes (B, 3 C, H, W).
+            similarity: The similarity map that `TDCA` returned, (B, H W, M).
+
+        Returns:
+            A map of shape (B, C, H, W), without a residual.
+
+        Raises:
+            ValueError: If the shapes of the arguments do not fit the layer or each other.
+        """
         x = to_tokens(x, self.in_dim)
         _check_similarity(similarity, x)
         q, k, v = split_qkv(self.qkv(x), self.num_heads)
@@ -192,6 +249,7 @@ class ACMSA(ProjectedAttention):
 
 @ops.fx_leaf
 def check_dictionary(dictionary: Tensor, entries: int, dim: int) -> None:
+    """Raise a ValueError unless the dictionary has this many entries of this width."""
     if dictionary.ndim not in (2, 3) or dictionary.shape[-2:] != (entries, dim):
         raise ValueError(f"expected a dictionary of shape ({entries}, {dim}), not {tuple(dictionary.shape)}")
 

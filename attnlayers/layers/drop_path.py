@@ -17,6 +17,7 @@ class DropPath(nn.Module):
 
     @property
     def drop_prob(self) -> float:
+        """The probability that a sample is dropped."""
         return self._drop_prob
 
     @drop_prob.setter
@@ -26,10 +27,12 @@ class DropPath(nn.Module):
         self.keep_prob = torch.tensor(1 - value, dtype=torch.float32, device="cpu")
 
     def forward(self, x: Tensor) -> Tensor:
+        """Drop samples of a (B, C, H, W) map, in training mode only."""
         if not (self.training and self.drops):
             return x
         kept = torch.rand_like(x[:, :1, :1, :1], dtype=torch.float32) < self.keep_prob
         return x * (kept / self.keep_prob).to(x.dtype)
 
     def extra_repr(self) -> str:
+        """Describe the settings, for printing."""
         return f"drop_prob={self.drop_prob:.3f}"

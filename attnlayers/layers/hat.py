@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from ..checks import check_flags, check_int, check_number, floor, hidden_width
 from .drop_path import DropPath
-from .layout import Device, Factory, channels_last
-from .parts import LayerNorm2d, Stack, conv3x3, init_transformer
+from .factory import Device, Factory, conv3x3, init_transformer
+from .layout import channels_last
+from .norms import LayerNorm2d
+from .stack import Stack
 from .window import OCA, WindowAttention
 
 
@@ -24,9 +26,11 @@ class FeedForward(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Initialise the parameters again."""
         init_transformer(self.mlp)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map (B, C, H, W) to the same shape, without a residual."""
         return self.mlp(self.norm(x))
 
 
@@ -44,11 +48,16 @@ class CAB(nn.Module):
     Residual: none.
 
     Args:
-        dim: Channels, C.
-        compress_ratio: ``dim`` over the width between the convolutions.
-        squeeze_factor: ``dim`` over the gate's width. The default is 30, but with at least 6 channels,
-            since a narrower ReLU is often dead from the start.
-        use_gate: False for the ablation without the gate.
+        dim: The number of channels, C.
+        compress_ratio: ``dim`` divided by the width between the two convolutions of the channel attention block.
+        squeeze_factor: ``dim`` divided by the hidden width of the channel gate. If None, it is 30, but the gate gets at
+            least 6 channels, since a narrower ReLU is often dead from the start.
+        use_gate: If False, the channel attention block has no gate. This is an ablation.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> CAB(64)(torch.randn(1, 64, 5, 7)).shape
@@ -77,6 +86,17 @@ class CAB(nn.Module):
         self.gate = _gate(dim, squeezed, factory) if use_gate else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the two convolutions and the channel gate.
+
+        Args:
+            x: A feature map, (B, C, H, W).
+
+        Returns:
+            A map of the same shape, without a residual.
+
+        Raises:
+            ValueError: If ``x`` does not have four axes and ``dim`` channels.
+        """
         return self.gate(self.expand(F.gelu(self.compress(channels_last(x, self.dim)))))
 
 
@@ -92,7 +112,7 @@ def _narrowed(dim: int, name: str, ratio: float) -> int:
 
 
 class HAB(nn.Module):
-    """The hybrid attention block: window attention and channel attention side by side, then a perceptron.
+    """The hybrid attention block: window attention and channel attention side by side, then an MLP.
 
     Paper: Activating More Pixels in Image Super-Resolution Transformer (arXiv 2205.04437).
 
@@ -105,17 +125,25 @@ class HAB(nn.Module):
     Residual: it adds its own, around both parts.
 
     Args:
-        dim: Channels, C.
-        num_heads: As for `WindowAttention`.
-        window_size: As for `WindowAttention`.
-        shift: As for `WindowAttention`.
-        mlp_ratio: The perceptron's width over ``dim``.
-        compress_ratio: As for `CAB`.
-        squeeze_factor: As for `CAB`.
-        cab_weight: The factor on the CAB's output.
-        use_cab: False for the ablation without the CAB.
-        use_gate: As for `CAB`.
-        drop_path: The chance, in training, that a sample skips the attention, and likewise the perceptron.
+        dim: The number of channels, C.
+        num_heads: The number of attention heads, which must divide ``dim``. The default is 4 up to 128 channels, 6
+            below 256, and then one for each 32 channels, or the nearest count that divides ``dim``.
+        window_size: The side of a square attention window, in pixels.
+        shift: Whether to move the windows down and right by half a window.
+        mlp_ratio: The hidden width of the MLP, as a multiple of ``dim``.
+        compress_ratio: ``dim`` divided by the width between the two convolutions of the channel attention block.
+        squeeze_factor: ``dim`` divided by the hidden width of the channel gate. If None, it is 30, but the gate gets at
+            least 6 channels, since a narrower ReLU is often dead from the start.
+        cab_weight: The factor on the output of the channel attention block.
+        use_cab: If False, there is no channel attention block. This is an ablation.
+        use_gate: If False, the channel attention block has no gate. This is an ablation.
+        drop_path: The stochastic depth rate: the probability that, in training, a sample skips the attention. The MLP
+            is skipped with the same probability.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> HAB(64)(torch.randn(1, 64, 30, 21)).shape
@@ -163,6 +191,17 @@ class HAB(nn.Module):
         self.feed_forward_drop_path = DropPath(drop_path)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply window and channel attention, and then the MLP.
+
+        Args:
+            x: A feature map, (B, C, H, W).
+
+        Returns:
+            A map of the same shape, which includes the residual.
+
+        Raises:
+            ValueError: If ``x`` does not have four axes and ``dim`` channels.
+        """
         x = channels_last(x, self.dim)
         n = self.norm(x)
         x = x + self.drop_path(self.attention(n))
@@ -185,11 +224,18 @@ class OCAB(nn.Module):
     Residual: it adds its own, around both parts.
 
     Args:
-        dim: Channels, C.
-        num_heads: As for `OCA`.
-        window_size: As for `OCA`.
-        overlap_ratio: As for `OCA`.
-        mlp_ratio: The perceptron's width over ``dim``.
+        dim: The number of channels, C.
+        num_heads: The number of attention heads, which must divide ``dim``. The default is 4 up to 128 channels, 6
+            below 256, and then one for each 32 channels, or the nearest count that divides ``dim``.
+        window_size: The side of a square attention window, in pixels.
+        overlap_ratio: How much wider the window of keys is than the window of queries, as a fraction of
+            ``window_size``. The extra width must be an even number of pixels.
+        mlp_ratio: The hidden width of the MLP, as a multiple of ``dim``.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> OCAB(64)(torch.randn(1, 64, 30, 21)).shape
@@ -216,6 +262,17 @@ class OCAB(nn.Module):
         self.feed_forward = FeedForward(dim, mlp_ratio, factory)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply overlapping cross-attention, and then the MLP.
+
+        Args:
+            x: A feature map, (B, C, H, W).
+
+        Returns:
+            A map of the same shape, which includes the residual.
+
+        Raises:
+            ValueError: If ``x`` does not have four axes and ``dim`` channels.
+        """
         x = channels_last(x, self.dim)
         x = x + self.attention(self.norm(x))
         return x + self.feed_forward(x)
@@ -235,20 +292,28 @@ class RHAG(nn.Module):
     Residual: it adds its own.
 
     Args:
-        dim: Channels, C.
+        dim: The number of channels, C.
         depth: The number of HABs.
-        num_heads: As for `HAB`.
-        window_size: As for `HAB`.
-        shift: False shifts no window.
-        overlap_ratio: As for `OCAB`.
-        mlp_ratio: As for `HAB`.
-        compress_ratio: As for `CAB`.
-        squeeze_factor: As for `CAB`.
-        cab_weight: As for `HAB`.
-        use_cab: As for `HAB`.
-        use_gate: As for `CAB`.
-        use_ocab: False for the ablation without the OCAB.
-        drop_path: One rate, or one for each HAB.
+        num_heads: The number of attention heads, which must divide ``dim``. The default is 4 up to 128 channels, 6
+            below 256, and then one for each 32 channels, or the nearest count that divides ``dim``.
+        window_size: The side of a square attention window, in pixels.
+        shift: Whether every second block has shifted windows.
+        overlap_ratio: How much wider the window of keys is than the window of queries, as a fraction of
+            ``window_size``. The extra width must be an even number of pixels.
+        mlp_ratio: The hidden width of the MLP, as a multiple of ``dim``.
+        compress_ratio: ``dim`` divided by the width between the two convolutions of the channel attention block.
+        squeeze_factor: ``dim`` divided by the hidden width of the channel gate. If None, it is 30, but the gate gets at
+            least 6 channels, since a narrower ReLU is often dead from the start.
+        cab_weight: The factor on the output of the channel attention block.
+        use_cab: If False, there is no channel attention block. This is an ablation.
+        use_gate: If False, the channel attention block has no gate. This is an ablation.
+        use_ocab: If False, a group has no overlapping cross-attention block. This is an ablation.
+        drop_path: The stochastic depth rate: one for all HABs, or a list with one for each.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> RHAG(64, depth=2)(torch.randn(1, 64, 30, 21)).shape
@@ -302,5 +367,16 @@ class RHAG(nn.Module):
         self.conv = conv3x3(dim, dim, factory)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the HABs, the OCAB and the convolution.
+
+        Args:
+            x: A feature map, (B, C, H, W).
+
+        Returns:
+            A map of the same shape, which includes the residual.
+
+        Raises:
+            ValueError: If ``x`` does not have four axes and ``dim`` channels.
+        """
         x = channels_last(x, self.dim)
         return x + self.conv(self.overlap(self.blocks(x)))

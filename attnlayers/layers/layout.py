@@ -1,30 +1,20 @@
 """Layers take and return (B, C, H, W) and work on (B, H, W, C). The moves between them are views."""
 
-from typing import TypedDict
-
-import torch
 from torch import Tensor
 
 from .. import ops
 
-Device = torch.device | str | None
-
-
-class Factory(TypedDict):
-    """The keywords that every layer hands on to its parts."""
-
-    device: Device
-    dtype: torch.dtype | None
-
 
 @ops.fx_leaf
 def to_tokens(x: Tensor, dim: int) -> Tensor:
+    """Check that ``x`` is (B, ``dim``, H, W), and view it as (B, H, W, C)."""
     if x.ndim != 4 or x.shape[1] != dim:
         raise ValueError(f"expected a tensor of shape (B, {dim}, H, W), not {tuple(x.shape)}")
     return x.permute(0, 2, 3, 1)
 
 
 def to_map(x: Tensor) -> Tensor:
+    """View (B, H, W, C) tokens as a (B, C, H, W) map."""
     return x.permute(0, 3, 1, 2)
 
 
@@ -39,4 +29,5 @@ def split_qkv(tokens: Tensor, num_heads: int) -> tuple[Tensor, ...]:
 
 
 def merge_heads(heads: Tensor) -> Tensor:
+    """Turn (B, H, W, heads, d) into (B, H, W, C)."""
     return ops.rearrange(heads, "b h w heads d -> b h w (heads d)")

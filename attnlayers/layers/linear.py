@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..checks import check_flags, check_int, resolve_heads
-from .layout import Device, Factory, channels_last, merge_heads, split_qkv, to_map, to_tokens
+from .factory import Device, Factory
+from .layout import channels_last, merge_heads, split_qkv, to_map, to_tokens
 
 
 class LinearAttention(nn.Module):
@@ -28,9 +29,14 @@ class LinearAttention(nn.Module):
     Residual: it adds its own.
 
     Args:
-        dim: Channels, C.
-        num_slots: The size of the memories, S.
-        num_heads: Must divide ``dim``.
+        dim: The number of channels, C.
+        num_slots: The number of slots in each memory of linear attention, S.
+        num_heads: The number of attention heads, which must divide ``dim``.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> LinearAttention(64)(torch.randn(1, 64, 30, 21)).shape
@@ -55,6 +61,7 @@ class LinearAttention(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Initialise the parameters again."""
         _, slots, width = self.key_memory.shape
         for memory, fan_in in ((self.key_memory, width), (self.value_memory, slots)):
             nn.init.uniform_(memory, -(fan_in**-0.5), fan_in**-0.5)
@@ -65,11 +72,23 @@ class LinearAttention(nn.Module):
         return ops.memory_weights(heads, self.key_memory)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Attend to the learned memory.
+
+        Args:
+            x: A feature map, (B, C, H, W).
+
+        Returns:
+            A map of the same shape, which includes the residual.
+
+        Raises:
+            ValueError: If ``x`` does not have four axes and ``dim`` channels.
+        """
         x = channels_last(x, self.dim)
         retrieved = self.weights(x).to(self.value_memory.dtype) @ self.value_memory
         return x + to_map(ops.rearrange(retrieved, "b heads (h w) d -> b h w (heads d)", h=x.shape[2], w=x.shape[3]))
 
     def extra_repr(self) -> str:
+        """Describe the settings, for printing."""
         return f"{self.dim}, num_slots={self.key_memory.shape[1]}, num_heads={self.num_heads}"
 
 
@@ -89,9 +108,14 @@ class SelfAttention(nn.Module):
     Residual: it adds its own.
 
     Args:
-        dim: Channels, C.
-        num_heads: Must divide ``dim``.
-        simplified: Use F itself for Q, K and V, so that there are no parameters.
+        dim: The number of channels, C.
+        num_heads: The number of attention heads, which must divide ``dim``.
+        simplified: If True, F itself is Q, K and V, so the layer has no parameters.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> SelfAttention(64)(torch.randn(1, 64, 30, 21)).shape
@@ -113,6 +137,17 @@ class SelfAttention(nn.Module):
         self.qkv = None if simplified else nn.Linear(dim, 3 * dim, bias=False, device=device, dtype=dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Let every pixel attend to every other.
+
+        Args:
+            x: A feature map, (B, C, H, W).
+
+        Returns:
+            A map of the same shape, which includes the residual.
+
+        Raises:
+            ValueError: If ``x`` does not have four axes and ``dim`` channels.
+        """
         x = channels_last(x, self.dim)
         tokens = to_tokens(x, self.dim)
         if self.qkv is None:
@@ -122,4 +157,5 @@ class SelfAttention(nn.Module):
         return x + to_map(merge_heads(ops.attention(q, k, v, ops.WHOLE, scale=1.0)))
 
     def extra_repr(self) -> str:
+        """Describe the settings, for printing."""
         return f"{self.dim}, num_heads={self.num_heads}, simplified={self.qkv is None}"

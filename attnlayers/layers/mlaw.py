@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from .. import ops
 from ..checks import check_choice, check_int, resolve_heads
 from .additive import AdditiveHeads
-from .layout import Device, Factory, channels_last, merge_heads, split_qkv, to_map, to_tokens
-from .parts import LayerNorm2d
+from .factory import Device, Factory
+from .layout import channels_last, merge_heads, split_qkv, to_map, to_tokens
+from .norms import LayerNorm2d
 from .shift import FEM
 
 
@@ -24,11 +25,12 @@ class SoftmaxHeads(nn.Module):
         self.qkv = nn.Linear(dim, 3 * dim, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map (B, H, W, C) tokens to the concatenated heads."""
         q, k, v = split_qkv(self.qkv(x), self.num_heads)
         return merge_heads(ops.map_heads(ops.attention, self.groups, q, k, v))
 
 
-KERNELS = {"softmax": SoftmaxHeads, "additive": AdditiveHeads}
+HEAD_TYPES = {"softmax": SoftmaxHeads, "additive": AdditiveHeads}
 
 
 def split_heads(dim: int, num_heads: int | None, head_split: Sequence[int] | None) -> tuple[int, ...]:
@@ -57,17 +59,24 @@ class MLAW(nn.Module):
     Shapes: (B, C, H, W) to the same. Windows that the border cuts are smaller; nothing is padded.
 
     Cost: with the default split and whole windows, ``4 H W C^2 + H W C (H/2 + W/2 + M^2)`` multiply-adds
-    for the softmax kernel, and ``3 H W C^2 + H W C d`` for the additive one. Memory is linear in the pixels.
+    for softmax attention, and ``3 H W C^2 + H W C d`` for additive attention. Memory is linear in the pixels.
 
     Residual: none.
 
     Args:
-        dim: Channels, C.
-        num_heads: Must divide ``dim``, and without ``head_split`` be a multiple of 4. The default is the
-            nearest to 8 that leaves heads 4 or more wide.
-        window_size: The side of a window, M.
-        kernel: ``"softmax"`` or ``"additive"``.
-        head_split: Head counts for (rows, columns, windows). The default is a quarter, a quarter and half.
+        dim: The number of channels, C.
+        num_heads: The number of attention heads. It must divide ``dim`` and, without ``head_split``, be a multiple of
+            4. The default is the count nearest to 8 whose heads are at least 4 channels wide.
+        window_size: The side of a square attention window, in pixels.
+        kernel: The type of attention: ``"softmax"`` for dot products, or ``"additive"`` for efficient additive
+            attention.
+        head_split: The numbers of heads for (rows, columns, windows). The default is a quarter, a quarter and half of
+            ``num_heads``.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> MLAW(64, kernel="additive")(torch.randn(1, 64, 30, 21)).shape
@@ -87,20 +96,32 @@ class MLAW(nn.Module):
     ) -> None:
         super().__init__()
         check_int("window_size", window_size)
-        check_choice("kernel", kernel, KERNELS)
+        check_choice("kernel", kernel, HEAD_TYPES)
         factory = Factory(device=device, dtype=dtype)
         self.dim = dim
         self.head_split = split_heads(dim, num_heads, head_split)
         self.num_heads = sum(self.head_split)
         self.window_size = window_size
         groups = zip(self.head_split, (ops.ROWS, ops.COLUMNS, ops.windows(window_size)), strict=True)
-        self.heads = KERNELS[kernel](dim, [(count, tiles) for count, tiles in groups if count], factory)
+        self.heads = HEAD_TYPES[kernel](dim, [(count, tiles) for count, tiles in groups if count], factory)
         self.proj = nn.Linear(dim, dim, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Attend within rows, columns and windows.
+
+        Args:
+            x: A feature map, (B, C, H, W).
+
+        Returns:
+            A map of the same shape, without a residual.
+
+        Raises:
+            ValueError: If ``x`` does not have four axes and ``dim`` channels.
+        """
         return to_map(self.proj(self.heads(to_tokens(x, self.dim))))
 
     def extra_repr(self) -> str:
+        """Describe the settings, for printing."""
         return f"head_split={self.head_split}, window_size={self.window_size}"
 
 
@@ -118,12 +139,20 @@ class MLAAB(nn.Module):
     Residual: it adds its own, around both parts.
 
     Args:
-        dim: Channels, C.
-        num_heads: As for `MLAW`.
-        window_size: As for `MLAW`.
-        kernel: As for `MLAW`, or ``"none"`` for the ablation without attention.
-        head_split: As for `MLAW`.
-        mlp_ratio: As for `FEM`.
+        dim: The number of channels, C.
+        num_heads: The number of attention heads. It must divide ``dim`` and, without ``head_split``, be a multiple of
+            4. The default is the count nearest to 8 whose heads are at least 4 channels wide.
+        window_size: The side of a square attention window, in pixels.
+        kernel: The type of attention: ``"softmax"`` for dot products, ``"additive"`` for efficient additive attention,
+            or ``"none"`` for the ablation without attention.
+        head_split: The numbers of heads for (rows, columns, windows). The default is a quarter, a quarter and half of
+            ``num_heads``.
+        mlp_ratio: The hidden width of the feature extraction module, as a multiple of ``dim``.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> MLAAB(64)(torch.randn(1, 64, 30, 21)).shape
@@ -145,7 +174,7 @@ class MLAAB(nn.Module):
         super().__init__()
         check_int("dim", dim)
         check_int("window_size", window_size)
-        check_choice("kernel", kernel, [*KERNELS, "none"])
+        check_choice("kernel", kernel, [*HEAD_TYPES, "none"])
         factory = Factory(device=device, dtype=dtype)
         self.dim = dim
         self.norm1 = LayerNorm2d(dim, **factory)
@@ -163,6 +192,17 @@ class MLAAB(nn.Module):
             )
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the feature extraction module, and then the attention.
+
+        Args:
+            x: A feature map, (B, C, H, W).
+
+        Returns:
+            A map of the same shape, which includes the residual.
+
+        Raises:
+            ValueError: If ``x`` does not have four axes and ``dim`` channels.
+        """
         x = channels_last(x, self.dim)
         x = x + self.fem(self.norm1(x))
         return x if self.attention is None else x + self.attention(self.norm2(x))

@@ -1,4 +1,4 @@
-"""The normalisations of the single-image GAN."""
+"""Normalisation layers: LayerNorm for maps, and those of the single-image GAN."""
 
 import torch
 import torch.nn.functional as F
@@ -6,7 +6,16 @@ from torch import Tensor, nn
 
 from ..ops import without_autocast
 from ..ops.neighbourhoods import join
-from .layout import Factory
+from .factory import Factory
+from .layout import to_map, to_tokens
+
+
+class LayerNorm2d(nn.LayerNorm):
+    """LayerNorm over the channels of (B, C, H, W). Unlike timm's, it has eps 1e-5, and does not need timm's import."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Normalise each pixel's channels."""
+        return to_map(super().forward(to_tokens(x, self.normalized_shape[0])))
 
 
 class SpectralConv(nn.Conv2d):
@@ -26,6 +35,7 @@ class SpectralConv(nn.Conv2d):
         self._reset_vectors()
 
     def reset_parameters(self) -> None:
+        """Initialise the parameters again."""
         super().reset_parameters()
         if hasattr(self, "right"):  # nn.Conv2d's constructor calls this before the vectors exist
             self._reset_vectors()
@@ -44,6 +54,7 @@ class SpectralConv(nn.Conv2d):
         self.right.copy_(F.normalize(matrix.T.mv(self.left), dim=0))
 
     def normalised_weight(self) -> Tensor:
+        """Return the weight, divided by its largest singular value."""
         with without_autocast(self.weight):
             if self.training:
                 self._iterate()
@@ -51,13 +62,15 @@ class SpectralConv(nn.Conv2d):
             return self.weight / self.left.clone().dot(self.weight.flatten(1).mv(self.right.clone()))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Convolve with the normalised weight."""
         return F.conv2d(x, self.normalised_weight(), self.bias, padding=self.padding)
 
 
 class InstanceNorm(nn.GroupNorm):
-    """As a batch norm of each sample alone, whose channels-last backward pass is several times faster."""
+    """Instance norm, computed as a batch norm of each sample, whose channels-last backward pass is much faster."""
 
     def forward(self, x: Tensor) -> Tensor:
+        """Normalise each channel of each sample."""
         return join([F.batch_norm(each, None, None, self.weight, self.bias, training=True) for each in x.split(1)], 0)
 
 
@@ -71,7 +84,9 @@ class Gain(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Initialise the parameters again."""
         nn.init.constant_(self.weight, self.start)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Scale the channels of a (B, C, H, W) map."""
         return x * self.weight.to(x.dtype)

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..checks import check_int, hidden_width
-from .layout import Device, to_map, to_tokens
+from .factory import Device
+from .layout import to_map, to_tokens
 
 
 class ShiftConv(nn.Module):
@@ -24,8 +25,13 @@ class ShiftConv(nn.Module):
     Residual: none.
 
     Args:
-        dim: Input channels, C.
-        out_dim: Output channels. The default is ``dim``.
+        dim: The number of input channels, C.
+        out_dim: The number of output channels. The default is ``dim``.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> ShiftConv(16, 32)(torch.randn(1, 16, 5, 7)).shape
@@ -43,11 +49,22 @@ class ShiftConv(nn.Module):
         self.mix = nn.Linear(dim, out_dim, device=device, dtype=dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Shift the channels, and then mix them.
+
+        Args:
+            x: A feature map, (B, C, H, W).
+
+        Returns:
+            A map of shape (B, ``out_dim``, H, W).
+
+        Raises:
+            ValueError: If ``x`` does not have four axes and ``dim`` channels.
+        """
         return to_map(self.mix(ops.shift_channels(to_tokens(x, self.dim))))
 
 
 class FEM(nn.Module):
-    """The feature extraction module: a two-layer perceptron of shift convolutions.
+    """The feature extraction module: a two-layer MLP of shift convolutions.
 
     Paper: Lightweight Single Image Super-Resolution with Multi-Level Axial Additive Network.
 
@@ -60,8 +77,13 @@ class FEM(nn.Module):
     Residual: none.
 
     Args:
-        dim: Channels, C.
-        mlp_ratio: The hidden width over ``dim``. The paper gives none; 2 is our choice.
+        dim: The number of channels, C.
+        mlp_ratio: The hidden width, as a multiple of ``dim``. The paper gives none, so 2 is our choice.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> FEM(16)(torch.randn(1, 16, 5, 7)).shape
@@ -77,4 +99,15 @@ class FEM(nn.Module):
         self.reduce = ShiftConv(hidden, dim, device=device, dtype=dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the two shift convolutions.
+
+        Args:
+            x: A feature map, (B, C, H, W).
+
+        Returns:
+            A map of the same shape, without a residual.
+
+        Raises:
+            ValueError: If ``x`` does not have four axes and ``dim`` channels.
+        """
         return self.reduce(F.gelu(self.expand(x)))

@@ -20,6 +20,9 @@ class TokenAdapter(nn.Module):
         num_prefix_tokens: How many tokens come before the map's.
         grid_size: The map's (height, width). Left out, the map is square.
 
+    Raises:
+        ValueError: If ``num_prefix_tokens`` is negative.
+
     Examples:
         >>> from attnlayers import MLAW
         >>> TokenAdapter(MLAW(32), num_prefix_tokens=1)(torch.randn(2, 1 + 14 * 14, 32)).shape

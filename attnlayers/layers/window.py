@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..checks import check_flags, check_int, check_number, floor, resolve_heads
-from .layout import Device, Factory, merge_heads, split_qkv, to_map, to_tokens
-from .parts import init_normal, init_transformer
+from .factory import Device, Factory, init_normal, init_transformer
+from .layout import merge_heads, split_qkv, to_map, to_tokens
 
 MAX_WINDOW = 64  # a window's bias has side^4 values a head
 
@@ -26,6 +26,7 @@ class ProjectedAttention(nn.Module):
         init_transformer(self)
 
     def reset_parameters(self) -> None:
+        """Initialise the parameters again."""
         init_transformer(self)
 
 
@@ -39,15 +40,28 @@ class BiasedAttention(ProjectedAttention):
     """Attention within ``windows``, with a learned bias for each relative position."""
 
     def set_windows(self, windows: ops.Tiles | ops.Overlapping, factory: Factory) -> None:
+        """Choose the windows, and create their bias table."""
         self.windows = windows
         self.bias_table = nn.Parameter(torch.empty(ops.table_side(windows) ** 2, self.num_heads, **factory))
         init_normal(self.bias_table, 0.02)
 
     def reset_parameters(self) -> None:
+        """Initialise the parameters again."""
         super().reset_parameters()
         init_normal(self.bias_table, 0.02)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Attend within each window.
+
+        Args:
+            x: A feature map, (B, C, H, W). A layer built with ``projected=True`` takes (B, 3 C, H, W).
+
+        Returns:
+            A map of shape (B, C, H, W), without a residual.
+
+        Raises:
+            ValueError: If ``x`` has another shape.
+        """
         q, k, v = split_qkv(self.qkv(to_tokens(x, self.in_dim)), self.num_heads)
         return to_map(self.proj(merge_heads(ops.attention(q, k, v, self.windows, self.bias_table))))
 
@@ -67,12 +81,18 @@ class WindowAttention(BiasedAttention):
     Residual: none.
 
     Args:
-        dim: Channels, C.
-        num_heads: Must divide ``dim``. The default is 4 up to 128 channels, 6 below 256, then one for each
-            32 channels, or the nearest count that divides ``dim``.
-        window_size: The side of a window, M.
-        shift: Move the grid of windows down and right by ``M // 2``.
-        projected: The input is already q, k and v, as (B, 3 C, H, W), so that layers can share them.
+        dim: The number of channels, C.
+        num_heads: The number of attention heads, which must divide ``dim``. The default is 4 up to 128 channels, 6
+            below 256, and then one for each 32 channels, or the nearest count that divides ``dim``.
+        window_size: The side of a square attention window, in pixels.
+        shift: Whether to move the windows down and right by half a window.
+        projected: If True, the input already holds q, k and v, as (B, 3 C, H, W), so that several layers can share one
+            projection.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> WindowAttention(64, shift=True)(torch.randn(1, 64, 30, 21)).shape
@@ -99,6 +119,7 @@ class WindowAttention(BiasedAttention):
         self.set_windows(ops.windows(window_size, window_size // 2 if shift else 0), factory)
 
     def extra_repr(self) -> str:
+        """Describe the settings, for printing."""
         return f"num_heads={self.num_heads}, window_size={self.windows.height}, shift={self.windows.top > 0}"
 
 
@@ -117,10 +138,17 @@ class OCA(BiasedAttention):
     Residual: none.
 
     Args:
-        dim: Channels, C.
-        num_heads: As for `WindowAttention`.
-        window_size: The side of a window of queries, M.
-        overlap_ratio: ``Mo - M`` must come out even, so that both windows have one centre.
+        dim: The number of channels, C.
+        num_heads: The number of attention heads, which must divide ``dim``. The default is 4 up to 128 channels, 6
+            below 256, and then one for each 32 channels, or the nearest count that divides ``dim``.
+        window_size: The side of a square attention window, in pixels.
+        overlap_ratio: How much wider the window of keys is than the window of queries, as a fraction of
+            ``window_size``. The extra width must be an even number of pixels.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> OCA(64)(torch.randn(1, 64, 30, 21)).shape
@@ -152,4 +180,5 @@ class OCA(BiasedAttention):
         self.set_windows(ops.Overlapping(window_size, extra // 2), factory)
 
     def extra_repr(self) -> str:
+        """Describe the settings, for printing."""
         return f"num_heads={self.num_heads}, window_size={self.windows.size}, reach={self.windows.reach}"

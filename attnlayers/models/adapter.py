@@ -1,4 +1,4 @@
-"""Any image-to-image module as a `Network`: what the module does not state, a small forward pass shows."""
+"""Wrapping any image-to-image module as an `ImageModel`. Small forward passes measure what it does not state."""
 
 import math
 from functools import cached_property
@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .base import Model
-from .network import Network, Tiling, check_image
+from .base import ModelWithSettings
+from .image_model import ImageModel, Tiling, check_image
 from .probing import evaluating, peak_floats
 from .registry import settings_of
 
@@ -20,19 +20,19 @@ _ALLOCATOR_WASTE = 3  # with the buffers inside PyTorch's operations, which a pr
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
-def as_network(model: Any, name: object = "this model") -> Network:
-    """Return a `Network` as it is, and wrap any other module. Raises a ValueError if it takes or gives no images."""
+def as_image_model(model: Any, name: object = "this model") -> ImageModel:
+    """Return an `ImageModel` as it is, and wrap any other module. Raise a ValueError if it is not image-to-image."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
     plain = getattr(model, "_orig_mod", model)  # a compiled module passes its attributes on
-    if isinstance(plain, Network):
+    if isinstance(plain, ImageModel):
         return model  # type: ignore[return-value]
-    if isinstance(plain, Model):
+    if isinstance(plain, ModelWithSettings):
         raise ValueError(f"{name} is a {type(plain).__name__}, which draws samples and does not enlarge images")
     return Adapter(model, name)
 
 
-class Foreign(Network):
+class ForeignModel(ImageModel):
     """A ``network`` that we did not write, with tiles that are safe for most, and its memory measured."""
 
     tolerates_bf16 = False
@@ -54,7 +54,7 @@ class Foreign(Network):
             return math.ceil(_ALLOCATOR_WASTE * peak_floats(self, _blank(self, self.in_chans, side, side)) / side**2)
 
 
-class Adapter(Foreign):
+class Adapter(ForeignModel):
     """It uses the module's ``scale``, ``in_chans``, ``tiling()`` and ``repeated_blocks()``, where it has them.
 
     An input is padded only if the module cannot take its size.
@@ -93,7 +93,7 @@ class Adapter(Foreign):
             super().set_grad_checkpointing(enable)
 
     def repeated_blocks(self) -> list[nn.Module]:
-        """Unless the module names them: its parts that have weights, without a bare first and last layer."""
+        """Return the module's own list, or else its parts that have weights, without a plain first and last layer."""
         own: Any = getattr(self.network, "repeated_blocks", None)
         if own is not None:
             return list(own())
@@ -108,12 +108,12 @@ def _parts(module: nn.Module) -> list[nn.Module]:
 
 
 def _probe(module: nn.Module, name: object) -> tuple[int, int, int]:
-    """The channels that it takes, the multiple that its input's sides must be, and its scale."""
+    """Find the channels that the module takes, the multiple that its input's sides must be, and its scale."""
     stated = getattr(module, "in_chans", None)
     first = [part.in_channels for part in module.modules() if isinstance(part, nn.Conv2d)][:1]
     candidates = [stated] if isinstance(stated, int) else list(dict.fromkeys([*first, 3, 1]))
     for multiple in _MULTIPLES:
-        height = (_SMALLEST_SIDE // multiple | 1) * multiple  # an odd multiple, so that it is none of the next
+        height = (_SMALLEST_SIDE // multiple | 1) * multiple  # an odd multiple, which the next cannot divide
         for channels in candidates:
             if scale := _scale_at(module, channels, height, height + 2 * multiple):
                 return channels, multiple, scale
@@ -127,7 +127,7 @@ def _probe(module: nn.Module, name: object) -> tuple[int, int, int]:
 
 
 def _scale_at(module: nn.Module, channels: int, height: int, width: int) -> int | None:
-    """None if the module cannot take this input, or gives something else than a larger image like it."""
+    """Return the scale that the module shows for this input, or None if it fails or gives no enlarged image."""
     try:
         with torch.no_grad(), evaluating(module):
             shape = tuple(module(_blank(module, channels, height, width)).shape)

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ..layers.atd import ATDBlock
-from ..layers.layout import Device, Factory
+from ..layers.factory import Device, Factory
 from ..ops import fx_leaf
-from .layout import Layout, Rules, State
-from .network import Tiling
+from .image_model import Tiling
+from .key_layout import KeyLayout, Rules, State
 from .registry import Settings, at_each_scale, register_model
 from .transformer import Transformer, Upsampler, per_group, whole_windows
-from .transformer_layout import frame_rules, from_recorded, infer_frame, unreadable_frame, window_index
+from .transformer_keys import frame_rules, from_recorded, infer_frame, unreadable_frame, window_index
 
 _LIGHT_WIDTH = 48
 VARIANTS: dict[str, Settings] = {
@@ -35,8 +35,35 @@ VARIANTS: dict[str, Settings] = {
 class ATD(Transformer):
     """The network of "Transcending the Limit of Local Window" (arXiv 2401.08209), as released at CVPR 2024.
 
-    The defaults are those of ``atd-x4``. ``depths`` counts the layers of each block. The other settings are
-    `ATDBlock`'s, or else as for `HAT`.
+    The defaults are those of ``atd-x4``.
+
+    Args:
+        scale: The upscaling factor. At 1, the network restores an image without enlarging it.
+        in_chans: The number of channels of the image.
+        dim: The number of feature channels.
+        depths: The number of layers in each `ATDBlock`.
+        num_heads: The number of attention heads: one count, or a list with one for each group. The default is 4 up to
+            128 channels, 6 below 256, and then one for each 32 channels.
+        window_size: The side of a square attention window, in pixels.
+        shift: Whether every second layer has shifted windows.
+        num_tokens: The number of tokens in the dictionary, M.
+        reduced_dim: The width r of the queries and keys that compare pixels with dictionary tokens.
+        category_size: The number of pixels in each group of category attention.
+        mlp_ratio: The hidden width of the MLP, as a multiple of ``dim``.
+        kernel_size: The side of the MLP's depthwise convolution. It must be odd.
+        use_tdca: If False, there is no dictionary, and so no TDCA, ADR or AC-MSA. This is an ablation.
+        use_adr: If False, the dictionary is not refined. This is an ablation.
+        use_acmsa: If False, there is no category attention. This is an ablation.
+        upsampler: ``"classical"`` is rounds of convolution and pixel shuffle. ``"direct"`` is one convolution and one
+            pixel shuffle. ``"residual"``, for scale 1, is one convolution whose result is added to the input.
+        subtract_mean: Whether to subtract DIV2K's mean colour from RGB images.
+        mean: A value to subtract in place of that colour. Networks trained with neosr use 0.5.
+        img_range: A factor on the centred image, which is undone at the end.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> ATD(scale=2, dim=24, depths=[2])(torch.rand(1, 3, 10, 13)).shape
@@ -92,10 +119,12 @@ class ATD(Transformer):
         super().__init__(blocks, factory)
 
     def tiling(self) -> Tiling:
+        """Return how `upscale` should cut a large image for this network."""
         frame = super().tiling()
         return frame._replace(floats_per_pixel=frame.floats_per_pixel + 10 * self.settings["num_tokens"])
 
     def pad(self, image: Tensor) -> Tensor:
+        """Extend the image at its bottom and right to whole windows."""
         return _mirror_to_windows(image, self.settings["window_size"])
 
 
@@ -159,7 +188,7 @@ def _unreadable(settings: Settings) -> list[str]:
     return unreadable_frame(settings) + (["upsampler", "dim", "category_size"] if is_unusual else [])
 
 
-ATD.official_layout = Layout(
+ATD.official_layout = KeyLayout(
     marker="layers.0.residual_group.td",
     infer=_infer,
     rules=_rules,

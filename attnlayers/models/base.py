@@ -1,4 +1,4 @@
-"""What our own models have in common, and a hash of any model."""
+"""The base class of our own models, and a hash of a model."""
 
 import hashlib
 from typing import Any, ClassVar
@@ -8,8 +8,8 @@ from torch import nn
 from ..checks import check_int
 
 
-class Model(nn.Module):
-    """`register_model` fills ``settings`` with the constructor's arguments, before the constructor runs.
+class ModelWithSettings(nn.Module):
+    """A model that knows its ``settings``. `register_model` fills them in before the constructor runs.
 
     A constructor replaces each setting that it derives, such as a head count of None, by the value that it chose.
     """
@@ -25,7 +25,7 @@ class Model(nn.Module):
         self.in_chans = in_chans
 
 
-def fingerprint(model: Model, *context: object) -> str:
+def fingerprint(model: ModelWithSettings, *context: object) -> str:
     """A hash of a model's settings and weights, and of whatever else decides a result."""
     settings = sorted((name, value) for name, value in model.settings.items() if value is not None)
     digest = hashlib.sha256(repr((settings, *context)).encode())

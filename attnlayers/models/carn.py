@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from ..checks import check_choice, check_divides, check_flags, check_int
 from ..layers.cascade import CascadingBlock, EfficientResidualBlock, ResidualBlock
-from ..layers.layout import Device, Factory, channels_last
-from ..layers.parts import Stack, conv3x3
-from .layout import Layout, Rules, State, count
-from .network import MAX_SCALE, RGB_MEAN, Network, Tiling, check_image, mean_colour
+from ..layers.factory import Device, Factory, conv3x3
+from ..layers.layout import channels_last
+from ..layers.stack import Stack
+from .image_model import MAX_SCALE, RGB_MEAN, ImageModel, Tiling, check_image, mean_colour
+from .key_layout import KeyLayout, Rules, State, count
 from .registry import Settings, at_each_scale, register_model
 from .upsamplers import ShuffleRounds, in_full_precision
 
@@ -21,25 +22,32 @@ VARIANTS: dict[str, Settings] = {"carn": {}, "carn-m": {"efficient": True, "grou
 
 
 @register_model("CARN", variants=at_each_scale(VARIANTS))
-class CARN(Network):
+class CARN(ImageModel):
     """The network of "Fast, Accurate, and Lightweight Super-Resolution with Cascading Residual Network".
 
     A cascade of cascades of residual blocks (arXiv 1803.08664). One model holds an upsampler for each of
     its ``scales``: ``net(image)`` uses ``scale``, and ``net(image, scale=2)`` another.
 
     Args:
-        scale: The default enlargement; 1 restores without enlarging.
-        in_chans: The image's channels.
-        dim: The width of the features.
-        scales: Left out, 2, 3 and 4 if ``scale`` is one of them, and otherwise ``scale`` alone.
-        depth: The steps of each cascade.
-        efficient: Use `EfficientResidualBlock`, as CARN-M does.
-        groups: Of the efficient blocks' and the upsamplers' convolutions.
-        shared: One unit serves all steps of a local cascade, as in CARN-M.
-        local_cascade: False for the ablation that chains the residual blocks.
-        global_cascade: False for the ablation that chains the cascading blocks.
-        init: ``"paper"`` draws all weights and biases from U(-k, k), where k = 1 / sqrt(input channels). If left
-            out, they have PyTorch's default, which for 3x3 convolutions is a third as wide.
+        scale: The upscaling factor that ``forward`` uses by default. At 1, the network restores an image without
+            enlarging it.
+        in_chans: The number of channels of the image.
+        dim: The number of feature channels.
+        scales: All factors that the model has an upsampler for. The default is 2, 3 and 4 if ``scale`` is one of those,
+            and otherwise ``scale`` alone.
+        depth: The number of steps in each cascade.
+        efficient: Whether to use `EfficientResidualBlock`, as CARN-M does.
+        groups: The number of groups in the convolutions of the efficient blocks and of the upsamplers.
+        shared: Whether one unit serves all steps of a local cascade, as in CARN-M.
+        local_cascade: If False, the residual blocks are simply chained. This is an ablation.
+        global_cascade: If False, the cascading blocks are simply chained. This is an ablation.
+        init: ``"paper"`` draws all weights and biases from U(-k, k), where k = 1 / sqrt(input channels). If left out,
+            they have PyTorch's default, which for 3x3 convolutions is a third as wide.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> CARN()(torch.rand(1, 3, 10, 13), scale=3).shape
@@ -94,15 +102,29 @@ class CARN(Network):
                     nn.init.uniform_(parameter, -(conv.in_channels**-0.5), conv.in_channels**-0.5)
 
     def block_stacks(self) -> list[Stack]:
+        """Return the stacks that hold the repeated blocks."""
         return [self.body.units]  # whole cascades, since their fusions keep more memory than their units
 
     def tiling(self) -> Tiling:
+        """Return how `upscale` should cut a large image for this network."""
         dim, depth = self.settings["dim"], self.settings["depth"]
         reach = 2 * depth**2 + 3  # with this margin dropped, tiles equal the whole image
         floats = dim * (4 * depth + 20 + self.scale**2)
         return Tiling(max(384, 8 * reach), 1, overlap=2 * reach + 2, margin=reach, floats_per_pixel=floats)
 
     def forward(self, image: Tensor, scale: int | None = None) -> Tensor:
+        """Upscale a batch of images.
+
+        Args:
+            image: A batch of float images in [0, 1], shaped (B, ``in_chans``, H, W), of any height and width.
+            scale: One of the model's ``scales``. The default is its ``scale``.
+
+        Returns:
+            The images, ``scale`` times as high and as wide. They are not clamped.
+
+        Raises:
+            ValueError: If ``image`` has another shape or is not of floats, or if the model lacks this scale.
+        """
         scale = self.scale if scale is None else scale
         check_image(image, self.in_chans)
         self._check_scale(scale)
@@ -172,7 +194,7 @@ def _unreadable(settings: Settings) -> list[str]:
     return [key for key in ("local_cascade", "global_cascade") if not settings[key]]
 
 
-CARN.official_layout = Layout(
+CARN.official_layout = KeyLayout(
     marker="entry.weight",
     infer=_infer,
     rules=_rules,

@@ -5,15 +5,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from timm.layers import calculate_drop_path_rates
 from torch import Tensor
 
 from ..checks import check_number, floor
+from ..layers.factory import Device, Factory
 from ..layers.hat import RHAG
-from ..layers.layout import Device, Factory
-from .layout import Layout, Rules, State, ratio
+from .key_layout import KeyLayout, Rules, State, ratio
 from .registry import Settings, at_each_scale, register_model
-from .transformer import Transformer, Upsampler, drop_path_rates, per_group
-from .transformer_layout import (
+from .transformer import Transformer, Upsampler, per_group
+from .transformer_keys import (
     PERCEPTRON_WEIGHTS,
     frame_rules,
     from_recorded,
@@ -35,20 +36,37 @@ VARIANTS: dict[str, Settings] = {
 class HAT(Transformer):
     """The network of "Activating More Pixels in Image Super-Resolution Transformer" (arXiv 2205.04437).
 
-    The defaults are those of ``hat-x4``. Settings that are not listed here are `RHAG`'s.
+    The defaults are those of ``hat-x4``.
 
     Args:
-        scale: The enlargement; 1 restores without enlarging.
-        in_chans: The image's channels.
-        dim: The width of the features.
-        depths: The number of HABs in each group.
-        num_heads: One count, or one for each group.
-        drop_path: The last HAB's rate; it rises linearly from zero.
-        upsampler: ``"classical"``; ``"direct"``, one convolution and a pixel shuffle; or ``"residual"``, one
-            convolution added to the input, for scale 1.
-        subtract_mean: Centre RGB images on DIV2K's mean colour.
-        mean: Centre on this value instead. neosr's networks use 0.5.
-        img_range: A factor on the centred image, undone at the end.
+        scale: The upscaling factor. At 1, the network restores an image without enlarging it.
+        in_chans: The number of channels of the image.
+        dim: The number of feature channels.
+        depths: The number of HABs in each residual group.
+        num_heads: The number of attention heads: one count, or a list with one for each group. The default is 4 up to
+            128 channels, 6 below 256, and then one for each 32 channels.
+        window_size: The side of a square attention window, in pixels.
+        shift: Whether every second block has shifted windows.
+        overlap_ratio: How much wider the window of keys is than the window of queries, as a fraction of
+            ``window_size``. The extra width must be an even number of pixels.
+        mlp_ratio: The hidden width of the MLP, as a multiple of ``dim``.
+        compress_ratio: ``dim`` divided by the width between the two convolutions of the channel attention block.
+        squeeze_factor: ``dim`` divided by the hidden width of the channel gate.
+        cab_weight: The factor on the output of the channel attention block.
+        use_cab: If False, there is no channel attention block. This is an ablation.
+        use_gate: If False, the channel attention block has no gate. This is an ablation.
+        use_ocab: If False, a group has no overlapping cross-attention block. This is an ablation.
+        drop_path: The stochastic depth rate of the last block. It rises linearly from zero in the first.
+        upsampler: ``"classical"`` is rounds of convolution and pixel shuffle. ``"direct"`` is one convolution and one
+            pixel shuffle. ``"residual"``, for scale 1, is one convolution whose result is added to the input.
+        subtract_mean: Whether to subtract DIV2K's mean colour from RGB images.
+        mean: A value to subtract in place of that colour. Networks trained with neosr use 0.5.
+        img_range: A factor on the centred image, which is undone at the end.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> HAT(scale=2, dim=24, depths=[2])(torch.rand(1, 3, 10, 13)).shape
@@ -84,6 +102,7 @@ class HAT(Transformer):
         check_number("drop_path", drop_path, 0, 1)
         factory = Factory(device=device, dtype=dtype)
         self.settings |= per_group(dim, depths, num_heads)
+        rates_of_groups: Any = calculate_drop_path_rates(drop_path, list(depths), stagewise=True)
         groups = [
             RHAG(
                 dim,
@@ -102,7 +121,7 @@ class HAT(Transformer):
                 drop_path=rates,
                 **factory,
             )
-            for rates, heads in zip(drop_path_rates(drop_path, depths), self.settings["num_heads"], strict=True)
+            for rates, heads in zip(rates_of_groups, self.settings["num_heads"], strict=True)
         ]
         super().__init__(groups, factory)
 
@@ -165,7 +184,7 @@ def _unreadable(settings: Settings) -> list[str]:
     return unreadable_frame(settings) + ([] if settings["upsampler"] == "classical" else ["upsampler"])
 
 
-HAT.official_layout = Layout(
+HAT.official_layout = KeyLayout(
     marker="layers.0.residual_group.blocks.0.conv_block.cab.0.weight",
     infer=_infer,
     rules=_rules,

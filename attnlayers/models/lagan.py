@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from ..checks import check_choice, check_flags, check_int, check_number
 from ..devices import float32_precision
-from ..layers.layout import Device, Factory, channels_last, to_map
+from ..layers.factory import Device, Factory
+from ..layers.layout import channels_last, to_map
 from ..layers.linear import LinearAttention, SelfAttention
 from ..layers.norms import Gain, InstanceNorm, SpectralConv
-from .base import Model
+from .base import ModelWithSettings
 from .registry import register_model
 
 MAX_STAGES = 16
@@ -26,7 +27,7 @@ Size = tuple[int, int]
 
 
 @register_model("LAGAN", variants={"lagan": {}})
-class LAGAN(Model):
+class LAGAN(ModelWithSettings):
     """The generator of "Single Sample Generative Adversarial Network Based on Attention Using Linear Layers".
 
     It learns from one picture, and turns noise into new ones like it, from coarse to fine:
@@ -39,15 +40,21 @@ class LAGAN(Model):
     `discriminator` builds the matching critic.
 
     Args:
-        in_chans: The image's channels, alpha included.
-        dim: The width of the features.
+        in_chans: The number of channels of the image, including alpha.
+        dim: The number of feature channels.
         sizes: The (height, width) of each stage, which sampling scales in proportion.
-        attention: ``"linear"``, ``"self"`` or ``"none"``.
-        attention_after: The convolution that attention follows, in each stage and in the discriminator: 1 to 3.
-        num_slots: As for `LinearAttention`.
-        instance_norm: Normalise after each of the generator's convolutions but the last. Our addition.
-        gain: Where a learned factor on each of the discriminator's channels starts, or 0 for no such
-            factor. Our addition.
+        attention: The type of attention: ``"linear"``, ``"self"`` or ``"none"``.
+        attention_after: Which convolution the attention follows, in each stage and in the discriminator: 1, 2 or 3.
+        num_slots: The number of slots in each memory of linear attention, S.
+        instance_norm: Whether to normalise after each of the generator's convolutions except the last. This is our
+            addition to the paper.
+        gain: The initial value of a learned factor on each of the discriminator's channels, or 0 for no such factor.
+            This is our addition to the paper.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> LAGAN(dim=8).sample(2, size=(30, 50), seed=0).shape
@@ -132,7 +139,17 @@ class LAGAN(Model):
         return [to_map(each.to(self.amplitudes)) for each in draws]
 
     def forward(self, noise: Sequence[Tensor]) -> Tensor:
-        """Images in [0, 1], from each stage's input as `noise` makes it. Inputs may be joined into batches."""
+        """Turn noise into images. To draw images, call `sample` instead.
+
+        Args:
+            noise: One map for each stage, as `noise` returns them. Several draws may be concatenated into batches.
+
+        Returns:
+            Images in [0, 1], shaped (B, ``in_chans``, H, W).
+
+        Raises:
+            ValueError: If ``noise`` is not a list with one map for each stage.
+        """
         if isinstance(noise, Tensor) or len(noise) != len(self.stages):
             raise ValueError(f"expected a list of {len(self.stages)} maps from noise(); to draw images, call sample()")
         x = self.head(channels_last(noise[0], self.in_chans))
@@ -151,6 +168,12 @@ class LAGAN(Model):
             size: Any (height, width). A larger one holds more of the scene, not a magnified one. Left out, it
                 is the size of the picture learned.
             seed: Left out, the noise comes from PyTorch's global generator.
+
+        Returns:
+            The images, on the model's device.
+
+        Raises:
+            ValueError: If the count, the size or the seed is out of range.
         """
         check_int("count", count)
         if seed is not None:
@@ -181,6 +204,7 @@ class PatchDiscriminator(nn.Sequential):
         super().__init__(*_with_attention([*units, unit(dim, 1, nn.Identity)], settings, factory))
 
     def forward(self, input: Tensor) -> Tensor:
+        """Score each patch. A higher score means more like the real image."""
         return super().forward((2 * input - 1).contiguous(memory_format=torch.channels_last))
 
 

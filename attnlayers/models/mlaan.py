@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..checks import check_int
-from ..layers.layout import Device, Factory, channels_last
+from ..layers.factory import Device, Factory, conv3x3
+from ..layers.layout import channels_last
 from ..layers.mlaw import MLAAB, split_heads
-from ..layers.parts import Stack, conv3x3
-from .network import MAX_DEPTH, Network, Tiling, check_image
+from ..layers.stack import Stack
+from .image_model import MAX_DEPTH, ImageModel, Tiling, check_image
 from .registry import Settings, at_each_scale, register_model
 from .upsamplers import in_full_precision
 
@@ -19,7 +20,7 @@ VARIANTS: dict[str, Settings] = {"mlaan": {}, "mlaan-softmax": {"kernel": "softm
 
 
 @register_model("MLAAN", variants=at_each_scale(VARIANTS))
-class MLAAN(Network):
+class MLAAN(ImageModel):
     """The network of "Lightweight Single Image Super-Resolution with Multi-Level Axial Additive Network".
 
     ``s = conv3x3(image - 1/2);  out = shuffle(conv3x3(MLAABs(s) + s)) + bicubic(image)``
@@ -28,15 +29,23 @@ class MLAAN(Network):
     term are our choices.
 
     Args:
-        scale: The enlargement; 1 restores without enlarging.
-        in_chans: The image's channels.
-        dim: The width of the features.
+        scale: The upscaling factor. At 1, the network restores an image without enlarging it.
+        in_chans: The number of channels of the image.
+        dim: The number of feature channels.
         depth: The number of blocks.
-        num_heads: As for `MLAW`.
-        window_size: As for `MLAW`.
-        kernel: ``"additive"``, ``"softmax"`` or ``"none"``.
-        head_split: As for `MLAW`.
-        mlp_ratio: As for `FEM`.
+        num_heads: The number of attention heads. It must divide ``dim`` and, without ``head_split``, be a multiple of
+            4. The default is the count nearest to 8 whose heads are at least 4 channels wide.
+        window_size: The side of a square attention window, in pixels.
+        kernel: The type of attention: ``"softmax"`` for dot products, ``"additive"`` for efficient additive attention,
+            or ``"none"`` for the ablation without attention.
+        head_split: The numbers of heads for (rows, columns, windows). The default is a quarter, a quarter and half of
+            ``num_heads``.
+        mlp_ratio: The hidden width of the feature extraction module, as a multiple of ``dim``.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> MLAAN(scale=3, depth=2)(torch.rand(1, 3, 10, 13)).shape
@@ -79,10 +88,22 @@ class MLAAN(Network):
                 _shrink(each.attention.proj, 0.1)
 
     def tiling(self) -> Tiling:
+        """Return how `upscale` should cut a large image for this network."""
         floats = int(self.settings["dim"] * (26 + 3 * self.settings["mlp_ratio"])) + 4 * self.in_chans * self.scale**2
         return Tiling(256, self.settings["window_size"], overlap=24, margin=4, floats_per_pixel=floats)
 
     def forward(self, image: Tensor) -> Tensor:
+        """Upscale a batch of images.
+
+        Args:
+            image: A batch of float images in [0, 1], shaped (B, ``in_chans``, H, W), of any height and width.
+
+        Returns:
+            The images, ``scale`` times as high and as wide. They are not clamped.
+
+        Raises:
+            ValueError: If ``image`` has another shape, or is not of floats.
+        """
         check_image(image, self.in_chans)
         shallow = in_full_precision(self.head, channels_last(image - 0.5, self.in_chans))
         base = F.interpolate(image.to(shallow.dtype).contiguous(), scale_factor=self.scale, mode="bicubic")

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar, overload
 from torch import nn
 
 from ..checks import check_choice, suggest
-from .base import Model
+from .base import ModelWithSettings
 
 ENTRY_POINT_GROUP = "attnlayers.models"
 
@@ -52,7 +52,7 @@ class Architecture(NamedTuple):
                 check_choice(f"{self.name} setting", key, self.parameters)
         for key in (key for key, value in defaults.items() if value is inspect.Parameter.empty and key not in settings):
             raise ValueError(f"the setting {key!r} is missing")
-        # JSON and TOML have lists alone.
+        # JSON and TOML have no tuples, so a list becomes one where the default is a tuple.
         are_tuples = {
             key for key, value in settings.items() if type(value) is list and type(defaults.get(key)) is tuple
         }
@@ -67,7 +67,7 @@ def register_model(name: AnyClass, /) -> AnyClass: ...
 @overload
 def register_model(name: str, /, *, variants: Variants | None = None) -> Callable[[AnyClass], AnyClass]: ...
 def register_model(name: Any, /, *, variants: Variants | None = None) -> Any:
-    """A class decorator that makes a model work with `create_model`, recipes, saving, the Hub and every command.
+    """Register a class, so that it works with `create_model`, recipes, saving, the Hub and every command.
 
     The class is a plain ``nn.Module``. Its constructor's arguments are its settings, and are saved with its weights,
     so they must be numbers, strings, booleans, None, or lists and dictionaries of those. An argument that you add
@@ -76,6 +76,9 @@ def register_model(name: Any, /, *, variants: Variants | None = None) -> Any:
     Args:
         name: What `create_model`, recipes and saved models call it. Used bare, the decorator takes the class's name.
         variants: Names for `create_model`, each with the settings that it changes.
+
+    Returns:
+        The decorator, which returns the class itself.
 
     Raises:
         ValueError: If another class has the name, or the constructor has arguments that cannot be named.
@@ -109,11 +112,14 @@ def at_each_scale(families: Variants) -> Variants:
 
 
 def create_model(name: str, /, **overrides: Any) -> nn.Module:
-    """A registered model with random weights.
+    """Create a registered model with random weights.
 
     Args:
-        name: One of `list_models`.
-        overrides: Settings that replace the variant's.
+        name: One of the names that `list_models` returns.
+        overrides: Constructor arguments, which replace those of the named variant.
+
+    Returns:
+        The model, in training mode.
 
     Raises:
         ValueError: If the name or a setting is unknown, or a setting's value is not valid.
@@ -150,7 +156,7 @@ def settings_of(model: nn.Module) -> Settings | None:
 
 
 def architectures(likely: str = "") -> list[Architecture]:
-    """All of them; or, if importing one of our families is enough to know the name ``likely``, at least that one."""
+    """Return the registered architectures. If ``likely`` names one, the other families may be left unimported."""
     _load_installed_plugins()
     if (module := likely.partition("-")[0].lower()) in _own_modules():
         import_module(f".{module}", __package__)
@@ -167,7 +173,7 @@ def _own_modules() -> list[str]:
 
 @cache
 def _load_installed_plugins() -> None:
-    """All of them, whatever is asked for, so that no saved model or recipe decides what is imported."""
+    """Load every installed plugin, so that no saved model or recipe can decide what is imported."""
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         try:
             entry.load()
@@ -193,7 +199,7 @@ def _check_registration(new: Architecture) -> None:
 
 
 def _is_same_class(first: type, second: type) -> bool:
-    """By name, since a notebook's cell defines its class again each time that it runs."""
+    """Compare classes by name, since a notebook's cell defines its class again each time that it runs."""
     return (first.__module__, first.__qualname__) == (second.__module__, second.__qualname__)
 
 
@@ -209,12 +215,12 @@ def _record_arguments(kind: type[nn.Module]) -> None:
         for name, value in list(bound.arguments.items())[1:]:
             if signature.parameters[name].kind == inspect.Parameter.VAR_KEYWORD:
                 settings |= value
-            elif signature.parameters[name].kind != inspect.Parameter.VAR_POSITIONAL:  # which nn.Module itself has
+            elif signature.parameters[name].kind != inspect.Parameter.VAR_POSITIONAL:  # nn.Module's own has *args
                 settings[name] = value
         settings = {name: with_lists(value) for name, value in settings.items() if name not in _FACTORY}
         if type(self) is kind:
             vars(self)[_ARGUMENTS] = settings
-        if isinstance(self, Model):  # of nested constructors the innermost comes last, and it is the family's own
+        if isinstance(self, ModelWithSettings):  # a base class's constructor runs later, so its settings win
             vars(self)["settings"] = settings
         construct(self, *arguments, **keywords)
 

@@ -7,17 +7,17 @@ from typing import Any, ClassVar, Literal, get_args
 import torch
 import torch.nn.functional as F
 from einops import rearrange
+from timm.layers import calculate_drop_path_rates
 from torch import Tensor, nn
 
 from ..checks import check_choice, check_int, check_number
+from ..layers.factory import Device, Factory, conv3x3
 from ..layers.hat import RHAG
-from ..layers.layout import Device, Factory
-from ..layers.parts import conv3x3
-from .layout import Layout, Rules, State, count
-from .network import Tiling
+from .image_model import Tiling
+from .key_layout import KeyLayout, Rules, State, count
 from .registry import Settings, at_each_scale, register_model
-from .transformer import Transformer, drop_path_rates, per_group
-from .transformer_layout import (
+from .transformer import Transformer, per_group
+from .transformer_keys import (
     PERCEPTRON_WEIGHTS,
     frame_rules,
     from_recorded,
@@ -55,22 +55,29 @@ class SwinIR(Transformer):
     The defaults are those of ``swinir-x4``, the classical model.
 
     Args:
-        scale: The enlargement; 1 restores without enlarging.
-        in_chans: The image's channels.
-        dim: The width of the features.
-        depths: The number of blocks in each group.
-        num_heads: One count, or one for each group.
-        window_size: The side of a window.
-        shift: Shift the windows of every second block.
-        mlp_ratio: The perceptron's width over ``dim``.
-        drop_path: The last block's rate; it rises linearly from zero.
-        connection: What ends each group and the body: ``"1conv"``, one 3x3 convolution, or ``"3conv"``, three
-            through a quarter of the width.
-        upsampler: ``"classical"``; ``"direct"``, one convolution and a pixel shuffle; ``"nearest+conv"``, for real
-            photos at x2 or x4; or ``"residual"``, one convolution added to the input, for scale 1.
-        subtract_mean: Centre RGB images on DIV2K's mean colour.
-        mean: Centre on this value instead.
-        img_range: A factor on the centred image, undone at the end.
+        scale: The upscaling factor. At 1, the network restores an image without enlarging it.
+        in_chans: The number of channels of the image.
+        dim: The number of feature channels.
+        depths: The number of blocks in each residual group.
+        num_heads: The number of attention heads: one count, or a list with one for each group. The default is 4 up to
+            128 channels, 6 below 256, and then one for each 32 channels.
+        window_size: The side of a square attention window, in pixels.
+        shift: Whether every second block has shifted windows.
+        mlp_ratio: The hidden width of the MLP, as a multiple of ``dim``.
+        drop_path: The stochastic depth rate of the last block. It rises linearly from zero in the first.
+        connection: What ends each group and the body. ``"1conv"`` is one 3x3 convolution, and ``"3conv"`` is three
+            convolutions through a quarter of the width.
+        upsampler: ``"classical"`` is rounds of convolution and pixel shuffle. ``"direct"`` is one convolution and one
+            pixel shuffle. ``"residual"``, for scale 1, is one convolution whose result is added to the input.
+            ``"nearest+conv"`` is for real photos at x2 or x4.
+        subtract_mean: Whether to subtract DIV2K's mean colour from RGB images.
+        mean: A value to subtract in place of that colour. Networks trained with neosr use 0.5.
+        img_range: A factor on the centred image, which is undone at the end.
+        device: The device to create the parameters on.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a setting is not valid. The message names valid values.
 
     Examples:
         >>> SwinIR(scale=2, dim=24, depths=[2])(torch.rand(1, 3, 10, 13)).shape
@@ -104,6 +111,7 @@ class SwinIR(Transformer):
         check_int("dim", dim, 4)
         factory = Factory(device=device, dtype=dtype)
         self.settings |= per_group(dim, depths, num_heads)
+        rates_of_groups: Any = calculate_drop_path_rates(drop_path, list(depths), stagewise=True)
         groups = [
             RHAG(
                 dim,
@@ -117,7 +125,7 @@ class SwinIR(Transformer):
                 drop_path=rates,
                 **factory,
             )
-            for rates, heads in zip(drop_path_rates(drop_path, depths), self.settings["num_heads"], strict=True)
+            for rates, heads in zip(rates_of_groups, self.settings["num_heads"], strict=True)
         ]
         if connection == "3conv":
             for group in groups:
@@ -125,6 +133,7 @@ class SwinIR(Transformer):
         super().__init__(groups, factory)
 
     def make_conv(self, dim: int, factory: Factory) -> nn.Module:
+        """Build the convolutions that end a group or the body."""
         if self.settings["connection"] == "1conv":
             return super().make_conv(dim, factory)
         narrow = dim // 4
@@ -137,11 +146,13 @@ class SwinIR(Transformer):
         )
 
     def make_tail(self, dim: int, factory: Factory) -> nn.Module:
+        """Build the upsampler."""
         if self.settings["upsampler"] == "nearest+conv":
             return NearestUpsampler(dim, self.in_chans, self.scale, factory)
         return super().make_tail(dim, factory)
 
     def tiling(self) -> Tiling:
+        """Return how `upscale` should cut a large image for this network."""
         frame = super().tiling()
         tail = 5 * TAIL_WIDTH * self.scale**2 if self.settings["upsampler"] == "nearest+conv" else 0
         return frame._replace(floats_per_pixel=frame.floats_per_pixel + tail)
@@ -160,6 +171,7 @@ class NearestUpsampler(nn.Module):
         self.image = conv3x3(TAIL_WIDTH, out_chans, factory)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Turn features into the enlarged image."""
         x = F.leaky_relu(self.narrow(x))
         for conv in self.doublings:
             x = F.leaky_relu(conv(F.interpolate(x, scale_factor=2.0, mode="nearest")), _SLOPE)
@@ -216,7 +228,7 @@ def _from_recorded(recorded: Mapping[str, Any], inferred: Settings) -> Settings:
     return from_recorded(recorded, {}) | recorded_shift(recorded, inferred)
 
 
-SwinIR.official_layout = Layout(
+SwinIR.official_layout = KeyLayout(
     marker="layers.0.residual_group.blocks.0.attn.relative_position_bias_table",
     unless=("layers.0.residual_group.blocks.0.conv_block.cab.0.weight",),
     infer=_infer,

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..checks import check_choice, check_flags, check_int, check_number
-from ..layers.layout import Factory, channels_last
-from ..layers.parts import LayerNorm2d, conv3x3
+from ..layers.factory import Factory, conv3x3
+from ..layers.layout import channels_last
+from ..layers.norms import LayerNorm2d
 from ..layers.window import default_heads
 from ..ops import fx_leaf
-from .network import MAX_DEPTH, Network, Tiling, check_image, mean_colour
+from .image_model import MAX_DEPTH, ImageModel, Tiling, check_image, mean_colour
 from .upsamplers import ClassicalUpsampler, in_full_precision
 
 Upsampler = Literal["classical", "direct", "residual"]
@@ -31,13 +32,7 @@ def per_group(dim: int, depths: Sequence[int], num_heads: int | Sequence[int] | 
     return {"depths": list(depths), "num_heads": [default_heads(dim, count) for count in heads]}
 
 
-def drop_path_rates(last: float, depths: Sequence[int]) -> list[list[float]]:
-    """For each block of each group, a rate that rises linearly from zero."""
-    rates = (last * index / max(sum(depths) - 1, 1) for index in range(sum(depths)))
-    return [[next(rates) for _ in range(depth)] for depth in depths]
-
-
-class Transformer(Network):
+class Transformer(ImageModel):
     """``s = conv3x3(image);  out = tail(conv3x3(LN(groups(LN(s)))) + s)``, on the padded, centred image.
 
     It reads the family's ``settings``, and a family may replace `make_conv`, `make_tail` and `pad`.
@@ -69,6 +64,7 @@ class Transformer(Network):
         return conv3x3(dim, dim, factory)
 
     def make_tail(self, dim: int, factory: Factory) -> nn.Module:
+        """Build the upsampler."""
         if self.settings["upsampler"] == "classical":
             return ClassicalUpsampler(dim, self.in_chans, self.scale, factory)
         return conv3x3(dim, self.in_chans * self.scale**2, factory)
@@ -78,11 +74,23 @@ class Transformer(Network):
         return _reflect_to_windows(image, self.settings["window_size"])
 
     def tiling(self) -> Tiling:
+        """Return how `upscale` should cut a large image for this network."""
         dim, window = self.settings["dim"], self.settings["window_size"]
         floats = int(dim * (20 + 2 * self.settings["mlp_ratio"]))
         return Tiling(256, window, overlap=32, margin=8, floats_per_pixel=floats + 24 * self.scale**2)
 
     def forward(self, image: Tensor) -> Tensor:
+        """Upscale a batch of images.
+
+        Args:
+            image: A batch of float images in [0, 1], shaped (B, ``in_chans``, H, W), of any height and width.
+
+        Returns:
+            The images, ``scale`` times as high and as wide. They are not clamped.
+
+        Raises:
+            ValueError: If ``image`` has another shape, or is not of floats.
+        """
         check_image(image, self.in_chans)
         height, width = image.shape[2], image.shape[3]
         mean = mean_colour(image, self.settings["mean"]) if self.settings["subtract_mean"] else 0.0

@@ -3,8 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..layers.layout import Factory
-from ..layers.parts import conv3x3
+from ..layers.factory import Factory, conv3x3
 from ..ops import without_autocast
 
 TAIL_WIDTH = 64

@@ -10,7 +10,7 @@ from .tracing import fx_leaf
 
 
 def widen(x: Tensor) -> Tensor:
-    """At least float32: long sums lose bits in bfloat16 and overflow in float16."""
+    """Cast to at least float32, because long sums lose bits in bfloat16 and overflow in float16."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 

@@ -33,7 +33,7 @@ class Backend(NamedTuple):
 
 
 class Call(NamedTuple):
-    backends: Sequence[Backend]  # these tell the operation
+    backends: Sequence[Backend]  # each operation has its own list, so this identifies it
     arguments: tuple[Any, ...]
 
 
@@ -82,6 +82,9 @@ def attention_backend(name: Literal["native", "triton", "sdpa", "eager", "refere
         name: For softmax attention, ``"native"`` is our CPU kernel, ``"sdpa"`` is PyTorch's fused kernel, and
             ``"triton"`` is our GPU kernel, which has not yet run on a GPU. For additive attention and the shift,
             ``"eager"`` is PyTorch code tuned for speed. ``"reference"`` is the plain form of all three.
+
+    Returns:
+        A context manager.
 
     Raises:
         RuntimeError: If the backend is not installed, or cannot take a call inside the block. The message says why.

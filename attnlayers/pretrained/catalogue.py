@@ -97,7 +97,17 @@ _BICUBIC_X4 = _sets(28.42, 26.00, 25.96, 23.14, 24.89)
 
 
 def list_models(pattern: str = "*", *, pretrained: bool = False) -> list[str]:
-    """The names that `create_model` takes or, with ``pretrained``, those that `from_pretrained` takes.
+    """List the names that `create_model` takes or, with ``pretrained``, those that `from_pretrained` takes.
+
+    Args:
+        pattern: A shell-style pattern, such as ``"hat-*"``.
+        pretrained: Whether to list trained weights, and not architectures.
+
+    Returns:
+        The names that match. The list is empty if none does.
+
+    Raises:
+        TypeError: If ``pattern`` is not a string.
 
     Examples:
         >>> list_models("atd-light-*")

@@ -51,11 +51,11 @@ class Checkpoint(NamedTuple):
         return {key.removeprefix(prefix): value for key, value in self.tensors.items() if key.startswith(prefix)}
 
     def prefixes_of(self, marker: str) -> list[str]:
-        """Where the file has a network that has this key."""
+        """Return the prefix of each network in the file that has this key."""
         return [key.removesuffix(marker) for key in self.tensors if f".{key}".endswith(f".{marker}")]
 
     def prefixes(self) -> list[str]:
-        """Wherever a network might start, outermost first."""
+        """Return each prefix at which a network might start, outermost first."""
         counts = Counter(key[: dot.end()] for key in self.tensors for dot in re.finditer(r"\.", key))
         inner = (prefix for prefix, count in counts.items() if count > 1 and not re.search(r"\.\d+\..", prefix))
         return ["", *sorted(inner, key=lambda prefix: prefix.count("."))]

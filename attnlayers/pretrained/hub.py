@@ -7,9 +7,9 @@ from pathlib import Path
 from torch import nn
 
 from ..fused.stock import stock_class
-from ..models.adapter import as_network
-from ..models.base import Model
-from ..models.network import Network
+from ..models.adapter import as_image_model
+from ..models.base import ModelWithSettings
+from ..models.image_model import ImageModel
 from .saved import CONFIG, WEIGHTS, config_of, save_pretrained, to_json
 from .sources import hub_errors
 
@@ -19,7 +19,7 @@ CARD = "README.md"
 def push_to_hub(
     model: nn.Module, repo_id: str, *, private: bool = True, overwrite: bool = False, token: str | None = None
 ) -> str:
-    """Upload a model's weights, config and model card in one commit, and return that commit's hash.
+    """Upload a model's weights, config and model card in one commit.
 
     A card that the repository already has is kept. `from_pretrained` loads the result by ``repo_id``.
 
@@ -29,6 +29,13 @@ def push_to_hub(
         private: Create it as private; if it exists and is public, nothing is uploaded. Pass False to publish openly.
         overwrite: Replace a model that the repository already has. Otherwise nothing is uploaded to it.
         token: Left out, the one from ``hf auth login`` or ``HF_TOKEN``.
+
+    Returns:
+        The hash of the new commit.
+
+    Raises:
+        ValueError: If the model's class is not registered, or ``repo_id`` is not of the form ``owner/name``.
+        OSError: If the upload fails, or is refused because of ``private`` or ``overwrite``.
     """
     with tempfile.TemporaryDirectory() as temporary:
         save_pretrained(model, temporary)
@@ -60,10 +67,10 @@ def upload(folder: Path, repo_id: str, *, private: bool, overwrite: bool, token:
 
 
 def model_card(model: nn.Module, repo_id: str) -> str:
-    """What the model itself tells. Its training, scores and licence are for its author to add."""
+    """Write a card from what the model itself shows. Its author has to add the training, scores and licence."""
     config = config_of(model)
-    if isinstance(model, Network) or not isinstance(model, Model):
-        network = as_network(model)
+    if isinstance(model, ImageModel) or not isinstance(model, ModelWithSettings):
+        network = as_image_model(model)
         title, task, tag = f"{config['architecture']} x{network.scale}", "image-to-image", "super-resolution"
         purpose = f"enlarges {network.in_chans}-channel images by {network.scale}"
         usage = "result = al.upscale(net, image)  # a tensor, a NumPy array or a PIL image"

@@ -9,8 +9,8 @@ from torch import nn
 
 from ..checks import suggest
 from ..extras import require
-from ..models.adapter import as_network
-from ..models.network import degradation_of, set_degradation
+from ..models.adapter import as_image_model
+from ..models.image_model import degradation_of, set_degradation
 from ..models.registry import variant_names
 from .catalogue import CATALOGUE
 from .checkpoint_files import read_checkpoint
@@ -41,15 +41,18 @@ def from_pretrained(
     revision: str | None = None,
     **overrides: Any,
 ) -> nn.Module:
-    """A model with trained weights, in eval mode, as float32, on the CPU. Loading never runs stored code.
+    """Load a model with trained weights. Loading never runs stored code.
 
     Args:
         source: A saved model's folder; a name from ``list_models(pretrained=True)``; a Hub id, ``owner/name``; or
             a checkpoint file of one of our families or, with the ``spandrel`` extra, of any that spandrel knows.
-        kind: The class that it must have, such as `MLAAN`. A type checker then knows the result's type.
+        kind: The class that the model must have, such as `MLAAN`. A type checker then knows the result's type.
         scale: Which scale of a multi-scale checkpoint to use. Left out, it is the largest.
         revision: A Hub repository's branch, tag or commit.
         overrides: Settings that an official file's shapes cannot tell, such as ``category_size``.
+
+    Returns:
+        The model, in eval mode, as float32, on the CPU.
 
     Raises:
         ValueError: If the name is unknown, or the file is damaged or holds another network than it seems to.
@@ -62,7 +65,7 @@ def from_pretrained(
     model = _find_and_load(source, revision, overrides if scale is None else {**overrides, "scale": scale})
     if not isinstance(model, kind):
         raise ValueError(f"{source} is a {type(model).__name__}, not a {kind.__name__}")
-    if scale is not None and (actual := as_network(model, source).scale) != scale:
+    if scale is not None and (actual := as_image_model(model, source).scale) != scale:
         raise ValueError(f"{source}: enlarges by {actual}, not by {scale}")
     return model
 
@@ -105,7 +108,7 @@ def _load(path: Path, overrides: dict[str, Any]) -> nn.Module:
 
 
 def _is_hub_id(name: str) -> bool:
-    """A mistyped path into a folder that exists is an error, not a reason to fetch a stranger's model."""
+    """Whether to ask the Hub. A path into a folder that exists is a typing mistake, and not a Hub id."""
     looks_like_one = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and Path(name).suffix not in _CHECKPOINT_SUFFIXES
     return bool(looks_like_one) and not Path(name).parent.exists()
 

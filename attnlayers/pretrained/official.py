@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..fused.stock import stock_class
-from ..models.layout import OWN_KEYS, Layout, State
+from ..models.key_layout import OWN_KEYS, KeyLayout, State
 from ..models.registry import Architecture, architectures
 from ..storage import atomic
 from .saved import config_of, empty_model, fill, make_config, overridden, to_json
@@ -19,7 +19,7 @@ CONFIG_KEY = "attnlayers_config"
 """A tensor that holds the bytes of a saved model's config, since some readers pass on nothing but the tensors."""
 
 
-def layout_of(kind: type) -> Layout:
+def layout_of(kind: type) -> KeyLayout:
     """A subclass does not inherit its family's layout, since it may be another network."""
     return vars(kind).get("official_layout", OWN_KEYS)
 
@@ -29,7 +29,7 @@ def official_architectures() -> list[Architecture]:
 
 
 def load_described(source: object, state: State, overrides: Mapping[str, Any]) -> nn.Module:
-    """From tensors that carry their config."""
+    """Load a model from tensors that include its config."""
     try:
         config = json.loads(state[CONFIG_KEY].to(torch.uint8).numpy().tobytes())
     except ValueError as error:
@@ -40,7 +40,7 @@ def load_described(source: object, state: State, overrides: Mapping[str, Any]) -
 def load_official(
     source: object, architecture: Architecture, state: State, recorded: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> nn.Module:
-    """From tensors whose shapes tell the settings, together with those that the trainer has ``recorded``."""
+    """Load a model whose settings come from the tensors' shapes, and from what its trainer has ``recorded``."""
     layout, kind = layout_of(architecture.kind), f"{source}: as a checkpoint of {architecture.name}"
     try:
         settings = layout.infer(state)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..checks import check_choice
 from ..fused.stock import stock_class
-from ..models.network import degradation_of, set_degradation
+from ..models.image_model import degradation_of, set_degradation
 from ..models.registry import Architecture, architecture_named, architecture_of, settings_of, with_lists
 from ..storage import atomic
 from .tensors import check_tensors, read_safetensors, write_safetensors
@@ -33,8 +33,11 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, dtype: 
 
     Args:
         model: One of this package's models or one from `register_model`, compiled or not.
-        folder: Created if need be.
+        folder: The folder to write. It is created if it does not exist.
         dtype: Store the weights in this precision; ``torch.float16`` halves the file.
+
+    Returns:
+        None. The folder now holds ``config.json`` and ``model.safetensors``.
 
     Raises:
         ValueError: If the model's class is not registered, or its settings would not build it again.
@@ -43,7 +46,7 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, dtype: 
     model = getattr(model, "_orig_mod", model)
     config = config_of(model)
     weights = {key: x.to("cpu", dtype if x.is_floating_point() else None) for key, x in model.state_dict().items()}
-    # What cannot be loaded again must not replace what can.
+    # Check that the model can be loaded again, before it replaces one that can.
     check_tensors("the model to save", weights, empty_model("the model to save", config).state_dict())
     folder = Path(folder).expanduser()
     replace = _holds_our_model(folder)
@@ -70,7 +73,7 @@ def _holds_our_model(folder: Path) -> bool:
 
 def to_json(settings: Mapping[str, Any]) -> str:
     def plain_number(value: object) -> object:
-        if not isinstance(value, np.generic):  # which a sweep makes
+        if not isinstance(value, np.generic):  # a NumPy scalar, as a sweep over settings gives
             raise TypeError(f"{value!r} is not JSON")
         return value.item()
 
@@ -111,7 +114,7 @@ def config_of(model: nn.Module) -> dict[str, Any]:
             is_faithful = False
         if is_faithful:
             saved[key] = value
-        elif key not in defaults or with_lists(defaults[key]) != value:  # a default comes back by itself
+        elif key not in defaults or with_lists(defaults[key]) != value:  # a default needs no saving
             raise ValueError(f"cannot save the setting {key}={value!r}; use numbers, strings, booleans and lists")
     return make_config(architecture.name, saved)
 
@@ -152,22 +155,20 @@ def empty_model(source: object, config: Any, overrides: Mapping[str, Any] | None
 
 
 def _added_settings(kind: type) -> dict[str, Any] | None:
-    """A class does not inherit them from a base that is registered itself, and so has other settings."""
+    """Return the class's ``added_settings``. Those of a registered base class are not inherited."""
     own = [kind, *takewhile(lambda base: architecture_of(base) is None, kind.__mro__[1:])]
     return next((vars(each)["added_settings"] for each in own if "added_settings" in vars(each)), None)
 
 
 def _build_empty(architecture: Architecture, settings: Mapping[str, Any]) -> nn.Module:
-    """With no memory for its tensors, if it takes a device and all of them will come from the file."""
+    """Build the model on the meta device, if it takes a device and all of its tensors will come from the file."""
     if "device" in architecture.parameters:
         model = architecture.build({**settings, "device": "meta"})
-        loose = (x for part in model.modules() for x in vars(part).values() if isinstance(x, Tensor))
+        attributes = (value for part in model.modules() for value in vars(part).values())
+        has_unsaved_buffers = not dict(model.named_buffers()).keys() <= model.state_dict().keys()
+        has_empty_attributes = any(isinstance(value, Tensor) and value.is_meta for value in attributes)
         is_shared = len(list(model.parameters())) < len(list(model.named_parameters(remove_duplicate=False)))
-        if (
-            not is_shared
-            and not any(True for _ in loose)
-            and dict(model.named_buffers()).keys() <= model.state_dict().keys()
-        ):
+        if not (is_shared or has_unsaved_buffers or has_empty_attributes):
             return model
     with torch.random.fork_rng([]):
         return architecture.build(settings)

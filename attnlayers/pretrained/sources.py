@@ -3,13 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from http.client import HTTPException
 from pathlib import Path
-from urllib.request import urlopen
 
-from ..storage import atomic, sha256
-
-_TIMEOUT_SECONDS = 30
+from ..storage import sha256
 
 
 @dataclass(frozen=True)
@@ -80,22 +76,20 @@ class WebFile:
         return "/".join(self.url.split("/")[2:5])
 
     def fetch(self, expected: str) -> Path:
-        from torch.hub import get_dir
+        from torch.hub import download_url_to_file, get_dir
 
         path = Path(get_dir()) / "attnlayers" / f"{expected[:16]}-{self.url.rpartition('/')[2]}"
         if not path.exists():
-            try:
-                with urlopen(self.url, timeout=_TIMEOUT_SECONDS) as response, atomic(path) as partial:
-                    partial.write_bytes(response.read())
-            except (OSError, HTTPException) as error:
-                raise OSError(f"cannot download {self.url}: {error}") from error
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with hub_errors(f"cannot download {self.url}"):
+                download_url_to_file(self.url, str(path), progress=False)
         _check_download(path, expected, self)
         return path
 
 
 @contextmanager
 def hub_errors(failure: str) -> Iterator[None]:
-    """Any failure of the Hub's client, as one line. Its HTTP library's errors share no base class with its own."""
+    """Turn any failure of a download or an upload into an OSError of one line. HTTP errors share no base class."""
     try:
         yield
     except Exception as error:

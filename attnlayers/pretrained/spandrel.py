@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ..extras import require
-from ..models.adapter import Foreign, as_network
-from ..models.layout import State
-from ..models.network import Tiling, check_image
+from ..models.adapter import ForeignModel, as_image_model
+from ..models.image_model import Tiling, check_image
+from ..models.key_layout import State
 from ..models.registry import Architecture
 from .checkpoint_files import Checkpoint
 from .official import CONFIG_KEY, layout_of, load_described, load_official, official_architectures
@@ -24,7 +24,7 @@ _MAX_PREFIXES = 200
 _TRAINING_ONLY = re.compile("drop|checkpoint|img_size")
 
 
-class SpandrelNetwork(Foreign):
+class SpandrelModel(ForeignModel):
     """A network of spandrel's, with the interface of ours. Its results are spandrel's, and so clamped to [0, 1]."""
 
     def __init__(self, descriptor: Any) -> None:
@@ -51,6 +51,9 @@ def register_with_spandrel() -> None:
     This adds MLAAN, CARN and each model from `register_model`. spandrel knows our other families by itself.
     Calling it again does nothing.
 
+    Returns:
+        None. spandrel's main registry now knows these files.
+
     Raises:
         ModuleNotFoundError: Without the ``spandrel`` extra.
     """
@@ -67,7 +70,7 @@ def register_with_spandrel() -> None:
                 model = load_official("the file", architecture, state_dict, {}, {})
             else:
                 model = load_described("the file", state_dict, {})
-            network = as_network(model)
+            network = as_image_model(model)
             return spandrel.ImageModelDescriptor(
                 model,
                 model.state_dict(),
@@ -90,8 +93,8 @@ def register_with_spandrel() -> None:
         spandrel.MAIN_REGISTRY.add(spandrel.ArchSupport.from_architecture(ours, before=earlier))
 
 
-def load_with_spandrel(path: Path, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> SpandrelNetwork:
-    """spandrel never opens the file, because its own reader would also run a TorchScript program."""
+def load_with_spandrel(path: Path, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> SpandrelModel:
+    """Spandrel never opens the file, because its own reader would also run a TorchScript program."""
     import spandrel
 
     known: list[str] = []
@@ -127,4 +130,4 @@ def load_with_spandrel(path: Path, checkpoint: Checkpoint, overrides: Mapping[st
         raise ValueError(f"{path}: enlarges by {descriptor.scale}, not by {overrides['scale']}")
     if others := sorted(overrides.keys() - {"scale"}):
         raise ValueError(f"{path}: spandrel builds this {name} from its tensors alone, so {others[0]} cannot be set")
-    return SpandrelNetwork(descriptor).float().eval()
+    return SpandrelModel(descriptor).float().eval()

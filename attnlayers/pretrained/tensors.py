@@ -22,7 +22,7 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
-    """Each as a copy of its own, because the format cannot hold tied weights."""
+    """Write a copy of each tensor, because the format cannot hold tensors that share memory."""
     copies = {key: x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for key, x in tensors.items()}
     path.write_bytes(save(copies, metadata))
 

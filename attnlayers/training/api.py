@@ -33,8 +33,8 @@ def train(
 
     Args:
         recipe: A TOML file, or a shipped recipe such as ``"mlaan/x2"``.
-        data: A folder of originals, or a set of pairs. For the single-image GAN, one image.
-        out: The run's folder.
+        data: A folder of high-resolution originals, or a set of pairs. For the single-image GAN, one image.
+        out: The folder for the checkpoint, the curves and the resulting model.
         model: Any image-to-image module, in place of the recipe's ``model``, ``settings`` and ``init``. A copy is
             trained, so it stays as it is.
         loss: A function from outputs and targets, both (B, C, H, W), to one number, in place of the recipe's losses.

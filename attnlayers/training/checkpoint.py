@@ -32,12 +32,12 @@ _UNRECORDED_MIX = {
 AnyRecipe = TypeVar("AnyRecipe", SuperresRecipe, GanRecipe)
 
 
-class Score(msgspec.Struct):
+class ValidationPoint(msgspec.Struct):
     step: int
     psnr: float
 
     @classmethod
-    def of(cls, step: int, psnr: float) -> "Score":
+    def of(cls, step: int, psnr: float) -> "ValidationPoint":
         if math.isnan(psnr):
             raise ValueError(f"training diverged by step {step}; start again with a lower optimizer.lr")
         return cls(step, min(psnr, PERFECT_PSNR))
@@ -52,10 +52,10 @@ class Record(msgspec.Struct, Generic[AnyRecipe]):
     steps: int
     step: int = 0
     seconds: float = 0.0
-    scores: list[Score] = []
+    scores: list[ValidationPoint] = []
     validation_inputs: str = ""  # a fingerprint of the inputs that the scores were measured on
 
-    def best(self) -> Score:
+    def best(self) -> ValidationPoint:
         return max(self.scores, key=lambda score: score.psnr)
 
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 from torch.utils.tensorboard import SummaryWriter
 
 from ..terminal import console, plain, progress_bar
-from .checkpoint import Record, Score
+from .checkpoint import Record, ValidationPoint
 
 Item = TypeVar("Item")
 
@@ -75,7 +75,7 @@ class Reporter(ExitStack):
             for name, value in scalars.items():
                 self.board.add_scalar(f"train/{name}", value, step)
 
-    def score(self, score: Score, name: str, meaning: str) -> None:
+    def score(self, score: ValidationPoint, name: str, meaning: str) -> None:
         self.say(f"step {score.step}: {score.psnr:.3f} dB {meaning}" + (f" ({self.speed})" if self.speed else ""))
         if self.board is not None:
             self.board.add_scalar(f"{name}/psnr", score.psnr, score.step)

@@ -10,8 +10,8 @@ from typing import Any, Literal, get_args, get_origin
 import msgspec
 
 from ..checks import check_choice, suggest
+from .schema_types import Table
 from .schemas import GanRecipe, SuperresRecipe, schema_of
-from .tables import Table
 
 
 def shipped_recipes() -> dict[str, Path]:

@@ -1,4 +1,4 @@
-"""What every kind of training run shares: its folder, its record, resuming, and the rhythm of checkpoints."""
+"""What every kind of training run shares: its folder, its record, resuming, and when checkpoints are written."""
 
 import math
 import time
@@ -59,17 +59,17 @@ class Run(Generic[AnyRecipe]):
         raise ValueError(f"{self.out}: holds a run of another recipe ({'; '.join(changes)}); choose another --out")
 
     def protect(self, *patterns: str) -> None:
-        """Refuse a folder that is no run's, if it has files of the names that this run would write."""
+        """Raise a ValueError if the folder holds no run, but has files that this run would replace."""
         if not (self.out / CHECKPOINT).exists():
             for path in (path for pattern in patterns for path in self.out.glob(pattern)):
                 raise ValueError(f"{path}: would be replaced by the run's own results; choose another --out")
 
     def continuing(self, stored: AnyRecipe) -> AnyRecipe:
-        """This run's recipe, with what it leaves open as the stored run has settled it."""
+        """Return this run's recipe, with the keys that it leaves open taken from the stored one."""
         return self.recipe
 
     def bind(self, fingerprint: str) -> None:
-        """Tie the run to its images, unless it has already learned from others."""
+        """Record the fingerprint of the run's images, or raise a ValueError if it has learned from others."""
         if self.record.step and self.record.images != fingerprint:
             raise ValueError(
                 f"{self.out}: holds a run on other images or labels, or of another loss; choose another --out"
@@ -92,7 +92,7 @@ class Run(Generic[AnyRecipe]):
             raise ValueError(f"{self.out}: another training run is using this folder") from None
 
     def steps(self, items: Iterable[Item]) -> Iterator[Item]:
-        """Yield the item of each step, for which the caller learns and calls `advance`. Checkpoints fall between."""
+        """Yield each step's item, and write checkpoints between steps. The caller trains, and then calls `advance`."""
         self.began = time.monotonic()
         for item in items:
             self.interval.waited += time.monotonic() - self.began

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 from msgspec import Meta
 
-from .degradation_tables import DEGRADATIONS, Jpeg, Noise, RealMix
-from .tables import BelowOne, Count, Fraction, Positive, Seed, Table, Weight
+from .degradation_schemas import DEGRADATIONS, Jpeg, Noise, RealMix
+from .schema_types import BelowOne, Count, Fraction, Positive, Seed, Table, Weight
 
 LossName = Literal["l1", "l2", "charbonnier", "fourier", "perceptual", "adversarial"]
 Loss = LossName | dict[LossName, Weight]
@@ -81,13 +81,13 @@ class Phase(Table, frozen=True):
 
 
 def _weights(loss: Loss) -> dict[str, float]:
-    """In one order, so that the rounding of their sum does not depend on how a recipe lists them."""
+    """Return the losses' weights in a fixed order, so that the rounding of their sum never depends on the recipe."""
     table = {loss: 1.0} if isinstance(loss, str) else loss
     return {name: table[name] for name in get_args(LossName) if table.get(name)}
 
 
 class SuperresRecipe(Table, frozen=True):
-    """Of a super-resolution network."""
+    """The recipe of an image-to-image model."""
 
     model: str | None = None
     settings: dict[str, Any] = msgspec.field(default_factory=dict)
@@ -142,7 +142,7 @@ class SuperresRecipe(Table, frozen=True):
 
     @property
     def degradation(self) -> dict[str, Any] | None:
-        """As a saved model records it."""
+        """The degradation's name and settings, in the form that a saved model records."""
         table = self._table
         return None if table is None else {"name": self.data.degradation, "settings": msgspec.to_builtins(table)}
 
@@ -168,7 +168,7 @@ class SuperresRecipe(Table, frozen=True):
 
     @property
     def keeps_last(self) -> bool:
-        """These two losses lower PSNR on purpose, so the best score would keep the starting weights."""
+        """Whether to keep the last weights. Perceptual and adversarial losses lower PSNR, so the best is the start."""
         return self.keep == "last" if self.keep else self.uses("perceptual") or self.uses("adversarial")
 
     def phases(self) -> list[tuple[float, Phase]]:
@@ -214,7 +214,7 @@ class GanOptimizer(Table, frozen=True):
 
 
 class GanRecipe(Table, frozen=True):
-    """Of the single-image GAN. ``steps`` counts those of one stage."""
+    """The recipe of the single-image GAN. ``steps`` is the length of each stage."""
 
     model: Literal["lagan"] = "lagan"
     settings: dict[str, Any] = msgspec.field(default_factory=dict)

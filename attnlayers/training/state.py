@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 
 def prefixed(prefix: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -36,8 +37,8 @@ def load_optimizers(model: nn.Module, optimizers: Iterable[Optimizer], state: Ma
 
 @torch.no_grad()
 def update_average(average: nn.Module, model: nn.Module, decay: float, step: int) -> None:
-    """Move ``average`` towards ``model``. Early steps decay faster, so that a short run forgets its start."""
-    weight = 1 - min(decay, step / (step + 10))
-    torch._foreach_lerp_(list(average.parameters()), list(model.parameters()), weight)
+    """Move ``average`` towards ``model``. Early steps have a lower decay, so that a short run forgets its start."""
+    update = get_ema_multi_avg_fn(min(decay, step / (step + 10)))
+    update(list(average.parameters()), list(model.parameters()), step)
     for own, other in zip(average.buffers(), model.buffers(), strict=True):
         own.copy_(other)

@@ -70,7 +70,7 @@ def test_block_cka_compares_whole_outputs_of_any_parts():
 
 
 def test_the_category_is_the_nearest_token():
-    class Model(nn.Module):
+    class ModelWithSettings(nn.Module):
         def __init__(self):
             super().__init__()
             self.tdca = al.TDCA(3, num_tokens=3, reduced_dim=3)
@@ -80,7 +80,7 @@ def test_the_category_is_the_nearest_token():
             return self.tdca(F.pad(x, (0, 2, 0, 1)), torch.eye(3))[0]
 
     image = torch.rand(3, 5, 6)
-    assert al.category_map(Model(), image).equal(image.argmax(0)[None])
+    assert al.category_map(ModelWithSettings(), image).equal(image.argmax(0)[None])
     with pytest.raises(ValueError, match="no token dictionary"):
         al.category_map(small("hat-x2"), image)
 

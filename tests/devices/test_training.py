@@ -14,7 +14,7 @@ import attnlayers as al
 from attnlayers.devices import CPU
 from attnlayers.training import run as runs
 from attnlayers.training.checkpoint import Record
-from attnlayers.training.degradation_tables import RealMix
+from attnlayers.training.degradation_schemas import RealMix
 from attnlayers.training.gan.learner import GanLearner
 from attnlayers.training.progress import Reporter
 from attnlayers.training.recipe import load_recipe, shipped_recipes

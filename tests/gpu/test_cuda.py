@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import attnlayers as al
 from attnlayers.devices import CPU, float32_precision
 from attnlayers.training.checkpoint import CHECKPOINT
-from attnlayers.training.degradation_tables import RealMix
+from attnlayers.training.degradation_schemas import RealMix
 from attnlayers.training.schemas import Data
 from attnlayers.training.superres import batches
 from attnlayers.training.superres.sampling import Sampler
@@ -27,6 +27,7 @@ from ..training.superres.test_data import checked
 
 DEVICE = os.environ.get("ATTNLAYERS_TEST_GPU", "cuda")
 IS_REHEARSAL = DEVICE == "cpu"
+DTYPES = [torch.float32] if IS_REHEARSAL else [torch.float32, torch.float16, torch.bfloat16]
 
 pytestmark = pytest.mark.skipif(not IS_REHEARSAL and not torch.cuda.is_available(), reason="needs a CUDA device")
 every_backend = pytest.mark.parametrize("backend", ["sdpa"] if IS_REHEARSAL else ["sdpa", "triton"])
@@ -59,9 +60,7 @@ def waiting_is_an_error():
 @every_backend
 @every_neighbourhood
 @pytest.mark.usefixtures("_fused_and_exact")
-@pytest.mark.parametrize(
-    "dtype", [torch.float32] if IS_REHEARSAL else [torch.float32, torch.float16, torch.bfloat16], ids=str
-)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_outputs_and_gradients_equal_the_oracles(backend, dtype, name, dim, settings, size):
     check_backend(backend, DEVICE, dtype, name, dim, settings, size)
 

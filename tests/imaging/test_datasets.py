@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from skimage import data as samples
 
-from attnlayers.imaging import twins
+from attnlayers.imaging import pairing
 from attnlayers.imaging.datasets import find_set
 
 from ..helpers import noise, read, run, write
@@ -68,7 +68,7 @@ def test_a_large_set_is_paired_by_the_names_that_a_few_twins_show(tmp_path, monk
         write(tmp_path / f"one/{number}_full.png", picture)
         write(tmp_path / f"two/p{number}.png", reduced(picture, 4))
     decoded = []
-    monkeypatch.setattr(twins, "read_colours", lambda path: (decoded.append(path), read(path))[1])
+    monkeypatch.setattr(pairing, "read_colours", lambda path: (decoded.append(path), read(path))[1])
     found = find_set(tmp_path, 4)
     assert found.supplied == {tmp_path / f"one/{n}_full.png": tmp_path / f"two/p{n}.png" for n in range(120)}
     assert len(decoded) < 20

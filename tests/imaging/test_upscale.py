@@ -19,7 +19,7 @@ from attnlayers.imaging.datasets import find_pairs
 from attnlayers.imaging.pixels import to_float, with_channels
 from attnlayers.imaging.reading import read_colours
 from attnlayers.imaging.tiles import blended_bands, with_tile
-from attnlayers.models.network import Tiling
+from attnlayers.models.image_model import Tiling
 from attnlayers.ops.backends.native import library
 
 from ..helpers import noise, randomise, small

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import attnlayers as al
-from attnlayers.models.base import Model
+from attnlayers.models.base import ModelWithSettings
 
 from ..helpers import gradients, randomise
 from .cases import CASES
@@ -33,7 +33,7 @@ def multiply_adds(case, height, width, dim):
 
 def test_every_public_layer_is_in_the_suite():
     classes = [each for each in map(al.__getattr__, al.__all__) if inspect.isclass(each)]
-    layers = {each for each in classes if issubclass(each, torch.nn.Module) and not issubclass(each, Model)}
+    layers = {each for each in classes if issubclass(each, torch.nn.Module) and not issubclass(each, ModelWithSettings)}
     assert layers - {al.TokenAdapter} == {case.layer for case in CASES}  # that one wraps a layer, and takes tokens
 
 

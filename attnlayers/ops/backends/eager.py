@@ -13,7 +13,7 @@ _WITHIN_TILE = (2, 4)
 
 
 def additive_context(q: Tensor, k: Tensor, logits: Tensor, neighbourhood: Tiles) -> Tensor:
-    """As `ops.additive_context`, by reductions and broadcasts over views of the maps."""
+    """Compute `ops.additive_context` by reductions and broadcasts over views of the maps."""
     return map_tiles(_context_of_tiles, neighbourhood, q, k, logits)
 
 
@@ -29,7 +29,7 @@ def shift_obstacle(x: Tensor) -> str | None:
 
 
 def shift_channels(x: Tensor) -> Tensor:
-    """As `ops.shift_channels`."""
+    """Compute `ops.shift_channels` with one copy of the map."""
     if x.is_cpu and torch.compiler.is_compiling():
         return _opaque_shift(x, False)
     return _Shift.apply(x, False)

@@ -19,7 +19,7 @@ from .derivatives import with_second_derivatives
 def attention(
     q: Tensor, k: Tensor, v: Tensor, neighbourhood: Neighbourhood, table: Tensor | None, scale: float
 ) -> Tensor:
-    """As `ops.attention`."""
+    """Compute `ops.attention`, building all scores."""
     if isinstance(neighbourhood, Categories):
         return _attend_categories(q * scale, k, v, neighbourhood)
     if isinstance(neighbourhood, Overlapping):
@@ -47,7 +47,7 @@ def differentiable_twice(
 
 
 def additive_context(q: Tensor, k: Tensor, logits: Tensor, neighbourhood: Tiles) -> Tensor:
-    """As `ops.additive_context`."""
+    """Compute `ops.additive_context`."""
     if neighbourhood in (ROWS, COLUMNS):
         along = 2 if neighbourhood == ROWS else 1
         return k * (widen(logits).softmax(along) * q).sum(along, keepdim=True).to(k.dtype)
@@ -58,7 +58,7 @@ def additive_context(q: Tensor, k: Tensor, logits: Tensor, neighbourhood: Tiles)
 
 
 def shift_channels(x: Tensor) -> Tensor:
-    """As `ops.shift_channels`."""
+    """Compute `ops.shift_channels`, by slices of the padded map."""
     group = int(x.shape[-1]) // 5
     padded = F.pad(x, (0, 0, 1, 1, 1, 1))
     left = padded[:, 1:-1, 2:, :group]

@@ -20,7 +20,7 @@ def obstacle(*arguments: Any) -> str | None:
 def attention(
     q: Tensor, k: Tensor, v: Tensor, neighbourhood: Neighbourhood, table: Tensor | None, scale: float
 ) -> Tensor:
-    """As `ops.attention`."""
+    """Compute `ops.attention` with PyTorch's fused kernels."""
     if isinstance(neighbourhood, Categories):
         return _attend_categories(q, k, v, neighbourhood, scale)
     if isinstance(neighbourhood, Overlapping):

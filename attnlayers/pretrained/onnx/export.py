@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from ...extras import require
-from ...models.adapter import as_network
-from ...models.network import Network
+from ...models.adapter import as_image_model
+from ...models.image_model import ImageModel
 from ...storage import atomic
 from ..saved import config_of, is_registered, to_json
 
@@ -27,10 +27,15 @@ def export_onnx(model: nn.Module, path: str | os.PathLike[str], *, overwrite: bo
     Args:
         model: Any image-to-image module. It is exported in float32 and in eval mode, and is left as it is.
         path: The file to write.
-        overwrite: Whether a file of that name is replaced. Otherwise it stays, and this raises a FileExistsError.
+        overwrite: Whether a file of that name is replaced.
 
     Returns:
         The largest difference from PyTorch that the check found.
+
+    Raises:
+        ValueError: If PyTorch cannot export the model for every size, or the graph fails its check.
+        FileExistsError: If the file exists, and ``overwrite`` is False.
+        ModuleNotFoundError: Without the ``export`` extra.
     """
     require("export", "ONNX export")
     import onnx_ir
@@ -38,7 +43,7 @@ def export_onnx(model: nn.Module, path: str | os.PathLike[str], *, overwrite: bo
     from .tracing import trace
 
     plain = getattr(model, "_orig_mod", model)
-    network = as_network(copy.deepcopy(plain).to("cpu", torch.float32).eval())
+    network = as_image_model(copy.deepcopy(plain).to("cpu", torch.float32).eval())
     window = network.tiling().multiple
     side = window * -(-12 // window)
     try:
@@ -56,7 +61,7 @@ def export_onnx(model: nn.Module, path: str | os.PathLike[str], *, overwrite: bo
 
 
 @torch.no_grad()
-def _check(model: Network, graph: bytes, shapes: list[tuple[int, ...]]) -> float:
+def _check(model: ImageModel, graph: bytes, shapes: list[tuple[int, ...]]) -> float:
     import onnxruntime
 
     options, random = onnxruntime.SessionOptions(), torch.Generator().manual_seed(0)

@@ -15,7 +15,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from ...models.network import Network
+from ...models.image_model import ImageModel
 from .simplification import inline_and_simplify
 
 OPSET = 18
@@ -24,7 +24,7 @@ _KNOWN_PACKAGES = ("attnlayers.layers.", "torch.nn.", "timm.layers.")
 _MAP_AXES = {0: "batch", 2: "height", 3: "width"}
 
 
-def trace(model: Network, height: int, width: int) -> ir.Model:
+def trace(model: ImageModel, height: int, width: int) -> ir.Model:
     """The graph of a float32 network in eval mode. The sizes are only examples."""
     model, image = copy.deepcopy(model), torch.zeros(2, model.in_chans, height, width)
     examples, kinds = _examples(model, image), dict[str, _Call]()
@@ -66,7 +66,7 @@ class _Example(NamedTuple):
 
 
 @torch.no_grad()
-def _examples(model: Network, image: Tensor) -> dict[nn.Module, _Example]:
+def _examples(model: ImageModel, image: Tensor) -> dict[nn.Module, _Example]:
     """For each block that can be a function: it is made of known modules alone, and keeps its inputs' shapes."""
     examples = {}
 
@@ -86,7 +86,7 @@ def _examples(model: Network, image: Tensor) -> dict[nn.Module, _Example]:
 
 
 def _kind_of(block: nn.Module, example: _Example) -> str:
-    """The same text for blocks that compute alike. Drop path's rate is idle in eval mode."""
+    """Return a text that is the same for blocks that compute the same function. Drop path plays no part."""
     printed = [line for line in repr(block).splitlines() if "drop_path" not in line]
     parts = (part for name, part in block.named_modules() if "drop_path" not in name)
     numbers = [value for part in parts for value in vars(part).values() if isinstance(value, int | float)]

@@ -32,7 +32,7 @@ class GanLearner:
         ]
 
     def _trained_groups(self) -> list[dict]:
-        """The last stages, each at a share of the rate of the next. The head goes with the first."""
+        """Return the last stages' parameters. Each stage learns more slowly than the one after it."""
         generator, settings = self.generator.requires_grad_(False), self.recipe.optimizer
         parts = [[stage] for stage in generator.stages]
         parts[0].append(generator.head)

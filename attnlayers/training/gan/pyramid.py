@@ -34,7 +34,7 @@ def read_pyramid(path: Path, settings: Pyramid) -> list[Tensor]:
 
 
 def _in_srgb(path: Path, header: Header) -> np.ndarray:
-    """Samples carry no profile, so their colours must be right without one."""
+    """Read the pixels in sRGB, because the generated images will carry no colour profile."""
     array, profile = read_pixels(path), field(header.fields, "icc-profile-data")
     if header.channels < 3 or not profile:
         return array
@@ -45,7 +45,7 @@ def _in_srgb(path: Path, header: Header) -> np.ndarray:
 
 
 def _without_idle_alpha(image: Tensor) -> Tensor:
-    """Neither an alpha that hides nothing nor the colour of hidden pixels is part of the picture."""
+    """Drop an alpha channel that is opaque everywhere. Otherwise, replace the colour of invisible pixels."""
     if image.shape[1] not in (2, 4):
         return image
     colour, alpha = image[:, :-1], image[:, -1:]

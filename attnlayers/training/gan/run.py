@@ -18,7 +18,7 @@ from ...models.lagan import LAGAN
 from ...models.registry import create_model
 from ...pretrained.saved import config_of, empty_model, fill, save_pretrained
 from ...storage import sha256
-from ..checkpoint import CHECKPOINT, Record, Score
+from ..checkpoint import CHECKPOINT, Record, ValidationPoint
 from ..run import Run, describe_precision, training_precision
 from ..schemas import GanRecipe
 from ..state import under
@@ -90,11 +90,11 @@ class GanRun(Run[GanRecipe]):
         self.learner = GanLearner(generator, self.learner.discriminator, self.pyramid, self.recipe)
 
     def _finish(self, stage: int) -> None:
-        """Write the stage's results. They follow the checkpoint, so a resume can redo them."""
+        """Write the stage's results. The checkpoint is written first, so a resumed run can write them again."""
         learner, folder = self.learner, self.out / f"stage-{stage}"
         if len(self.record.scores) < stage:
             made, real = (x[0, : 3 if x.shape[1] > 2 else 1] for x in (learner.reconstruction(), learner.real))
-            self.record.scores.append(Score.of(self.record.step, psnr(made.clamp(0, 1), real)))
+            self.record.scores.append(ValidationPoint.of(self.record.step, psnr(made.clamp(0, 1), real)))
             self.checkpoint()
         for each in (folder, self.out / "model"):
             save_pretrained(learner.average, each)

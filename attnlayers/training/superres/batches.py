@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -107,5 +107,5 @@ class Batches:
         return torch.cat([inputs for inputs, _ in pairs]), torch.cat([targets for _, targets in pairs])
 
 
-def _unchanged(batch: HostBatch) -> HostBatch:
+def _unchanged(batch: Any) -> Any:
     return batch

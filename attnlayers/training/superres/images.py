@@ -25,9 +25,10 @@ class Folders(NamedTuple):
 
 
 class Images:
-    """Without a validation folder, a tenth of the images are held out, at most eight. A set too small to spare
-    one is validated on itself. ``problems`` names every file that is unpaired, unreadable, too small or wrongly
-    scaled.
+    """The originals to train and to validate on, each with the inputs that its set supplies.
+
+    Without a validation folder, a tenth of the images are held out, at most eight. A set of fewer than ten is
+    validated on itself. ``problems`` names every file that is unpaired, unreadable, too small or wrongly scaled.
     """
 
     def __init__(self, folders: Folders, scales: list[int], store: Store) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...imaging.pixels import from_float, to_float, with_channels
 from ...imaging.upscale import upscale
 from ...models.base import fingerprint
-from ...models.network import Network
+from ...models.image_model import ImageModel
 from ...storage import atomic
 from ..schemas import SuperresRecipe
 from .degradation import degrade_image
@@ -36,7 +36,7 @@ class Labels:
     Inputs that would be smaller than a patch are left out, and counted in ``too_small``.
     """
 
-    def __init__(self, teacher: Network, channels: int, recipe: SuperresRecipe, images: Images, cache: Path) -> None:
+    def __init__(self, teacher: ImageModel, channels: int, recipe: SuperresRecipe, images: Images, cache: Path) -> None:
         self.teacher, self.channels, self.recipe = teacher, channels, recipe
         self.store, self.cache = images.store, cache
         self.fingerprint = fingerprint(teacher, channels, recipe.mix, recipe.distillation.crop)
@@ -56,7 +56,7 @@ class Labels:
     def make(self, source: Origin) -> None:
         image = self._input(source)
         label = upscale(self.teacher, image, precision="float32")
-        for role, pixels in (("input", image), ("label", label)):  # the label last, so that it vouches for both
+        for role, pixels in (("input", image), ("label", label)):  # once the label exists, both do
             with atomic(self._file(source, role)) as partial, partial.open("wb") as file:
                 np.save(file, from_float(pixels, np.dtype(np.uint16)))
 

@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from ...fused.twin import fuse
-from ...models.adapter import as_network
+from ...models.adapter import as_image_model
 from ..run import seed_step, training_precision
 from ..schemas import SuperresRecipe
 from ..state import load_optimizers, optimizer_state, prefixed, under, update_average
@@ -35,7 +35,7 @@ class SuperresLearner:
         self.recipe, self.accelerator, self.device, self.dtype = recipe, accelerator, device, dtype
         self.model = model.to(device).train()
         self.average = copy.deepcopy(model).eval().requires_grad_(False)
-        self.network = as_network(model)
+        self.network = as_image_model(model)
         self.optimizers = make_optimizers(self.network, recipe.optimizer, dtype)
         self.network.set_grad_checkpointing(recipe.checkpointing)
         self.is_compiled = False

@@ -16,7 +16,7 @@ _CHARBONNIER_EPSILON = 1e-3
 
 
 def root_mean_square(outputs: Tensor, targets: Tensor) -> Tensor:
-    """Of each patch. Its gradients are as large as L1's, so a run can change between the two."""
+    """The mean of each patch's RMS error. Its gradients are as large as L1's, so a run can switch between them."""
     return ((outputs - targets).square().mean((1, 2, 3)) + 1e-8).sqrt().mean()
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...models.network import Network
+from ...models.image_model import ImageModel
 from ..schemas import Optimizer
 
 
@@ -64,7 +64,7 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     return (x.mT if tall else x).to(matrices.dtype)
 
 
-def make_optimizers(model: Network, settings: Optimizer, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
+def make_optimizers(model: ImageModel, settings: Optimizer, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
     """Adam for everything; or Muon for the blocks' matrices and Adam, at half the rate, for the rest.
 
     Weight decay is decoupled, and covers the blocks' matrices only.

@@ -7,8 +7,8 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 
-from ...models.adapter import as_network
-from ...models.network import Network
+from ...models.adapter import as_image_model
+from ...models.image_model import ImageModel
 from ...pretrained.loading import from_pretrained
 from ..progress import Reporter
 from ..schemas import SuperresRecipe
@@ -16,10 +16,10 @@ from .images import Images
 from .labels import Labels
 
 
-def load_teacher(name: str, scales: list[int]) -> Network:
+def load_teacher(name: str, scales: list[int]) -> ImageModel:
     if len(scales) > 1:
         raise ValueError(f"a teacher has one scale, so it cannot label for data.scales={scales}")
-    return as_network(from_pretrained(name, scale=scales[0]), name)
+    return as_image_model(from_pretrained(name, scale=scales[0]), name)
 
 
 def settle_degradation(

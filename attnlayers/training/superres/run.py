@@ -18,12 +18,12 @@ from ...devices import CPU, synchronise
 from ...fused.stock import stock_class
 from ...fused.twin import fuse
 from ...imaging.bicubic import enlarge
-from ...models.adapter import as_network
-from ...models.network import Network, degradation_of, set_degradation
+from ...models.adapter import as_image_model
+from ...models.image_model import ImageModel, degradation_of, set_degradation
 from ...pretrained.saved import WEIGHTS, config_of, empty_model, fill, is_registered, save_pretrained
 from ...pretrained.tensors import read_safetensors, write_safetensors
 from ...storage import atomic
-from ..checkpoint import CHECKPOINT, Record, Score
+from ..checkpoint import CHECKPOINT, Record, ValidationPoint
 from ..run import Run, describe_precision
 from ..schemas import Phase, SuperresRecipe
 from ..state import under
@@ -52,10 +52,10 @@ class SuperresRun(Run[SuperresRecipe]):
             self.recipe = msgspec.structs.replace(self.recipe, model=None, settings={}, init=None)
         if loss is not None:
             finish = msgspec.structs.replace(self.recipe.finish, loss=None)
-            self.recipe = msgspec.structs.replace(self.recipe, loss="l1", finish=finish)  # which then stays unused
+            self.recipe = msgspec.structs.replace(self.recipe, loss="l1", finish=finish)  # l1 is a placeholder
         self._check(folders)
         model, state = self._open(given)
-        network = as_network(model)
+        network = as_image_model(model)
         scales = list(self.recipe.data.scales or [network.scale])
         if not set(scales) <= set(network.scales):
             raise ValueError(f"data.scales={scales} has a scale that the model lacks")
@@ -81,7 +81,7 @@ class SuperresRun(Run[SuperresRecipe]):
             self.accelerator.wait_for_everyone()
             kept = self._kept_model()
             if self.main:
-                self._conclude(as_network(kept))
+                self._conclude(as_image_model(kept))
         for parameter, trained in zip(kept.parameters(), model.parameters(), strict=True):
             parameter.requires_grad_(trained.requires_grad)
         return kept.cpu()
@@ -124,7 +124,7 @@ class SuperresRun(Run[SuperresRecipe]):
             raise ValueError(f"{self.out}: holds a run of another model; choose another --out")
         return fill(model, path, under(state, "model")), state
 
-    def _prepare(self, images: Images, teacher: Network | None) -> Sampler:
+    def _prepare(self, images: Images, teacher: ImageModel | None) -> Sampler:
         check_images(images, self.recipe, self.accelerator, self.reporter)
         network, own_loss = self.learner.network, self.learner.own_loss
         labels = None if teacher is None else Labels(teacher, network.in_chans, self.recipe, images, self.out / LABELS)
@@ -133,7 +133,7 @@ class SuperresRun(Run[SuperresRecipe]):
         if labels and not self._is_finished():  # a finished run has deleted its labels
             make_labels(labels, self.accelerator, self.device, self.reporter)
         self.validation = Validation(images, network.in_chans, network.scale, self.recipe.mix)
-        self.validated = as_network(self.learner.average)
+        self.validated = as_image_model(self.learner.average)
         return Sampler(images, self.recipe.seed, self.recipe.mix, labels)
 
     def _is_finished(self) -> bool:
@@ -185,12 +185,12 @@ class SuperresRun(Run[SuperresRecipe]):
         per_step += _seconds(self._score, self.validated) / self.recipe.validate_every
         return broadcast_object_list([max(1, int(seconds / per_step))])[0]
 
-    def _score(self, network: Network) -> float:
+    def _score(self, network: ImageModel) -> float:
         return self.validation.score(fuse(network), self.device)
 
     def _validate(self) -> None:
         if self.main:
-            self.record.scores.append(Score.of(self.record.step, self._score(self.validated)))
+            self.record.scores.append(ValidationPoint.of(self.record.step, self._score(self.validated)))
             self.checkpoint()
             self.reporter.score(self.record.scores[-1], "validation", "on the validation images")
             self._publish()
@@ -199,8 +199,8 @@ class SuperresRun(Run[SuperresRecipe]):
         """Keep a resumed run's scores comparable, if this release degrades the validation images differently."""
         record, fingerprint = self.record, self.validation.fingerprint()
         if record.step and self.recipe.mix and record.validation_inputs != fingerprint and not self._is_finished():
-            change = self._score(as_network(self._kept_model())) - self._kept().psnr
-            record.scores = [Score.of(score.step, score.psnr + change) for score in record.scores]
+            change = self._score(as_image_model(self._kept_model())) - self._kept().psnr
+            record.scores = [ValidationPoint.of(score.step, score.psnr + change) for score in record.scores]
             self.reporter.say(f"The validation inputs have changed, so the earlier scores move by {change:+.3f} dB")
         record.validation_inputs = fingerprint
 
@@ -208,11 +208,11 @@ class SuperresRun(Run[SuperresRecipe]):
         path = self.out / "model" / WEIGHTS
         return fill(copy.deepcopy(self.learner.average), path, read_safetensors(path)[0])
 
-    def _kept(self) -> Score:
+    def _kept(self) -> ValidationPoint:
         return self.record.scores[-1] if self.recipe.keeps_last else self.record.best()
 
     def _publish(self) -> None:
-        """Save the average if it is the one to keep. It follows the checkpoint, so a resume can redo it."""
+        """Save the averaged weights if they are the ones to keep. A resumed run can repeat this from the checkpoint."""
         if self._kept().step != self.record.step:
             return
         if is_registered(self.learner.average):
@@ -222,7 +222,7 @@ class SuperresRun(Run[SuperresRecipe]):
                 write_safetensors(partial_file, self.learner.average.state_dict(), {"format": "pt"})
 
     @torch.no_grad()
-    def _conclude(self, best: Network) -> None:
+    def _conclude(self, best: ImageModel) -> None:
         image, truth = self.validation.pairs[0]
         bicubic = partial(enlarge, scale=best.scale)
         baseline = self.validation.score(bicubic, CPU)
@@ -250,7 +250,7 @@ class SuperresRun(Run[SuperresRecipe]):
 
 
 def _describe(model: nn.Module) -> dict[str, Any]:
-    """Its config; or for a class that is not registered, enough to tell it from another."""
+    """Return the model's config, or just the name of its class if that is not registered."""
     return config_of(model) if is_registered(model) else {"class": stock_class(model).__qualname__}
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..degradation_tables import RealMix
+from ..degradation_schemas import RealMix
 from ..schemas import Data
 from .degradation import Faults
 from .image_table import ImageTable, Squares

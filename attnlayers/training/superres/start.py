@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...models.adapter import as_network
-from ...models.network import degradation_of, set_degradation
+from ...models.adapter import as_image_model
+from ...models.image_model import degradation_of, set_degradation
 from ...models.registry import architecture_of, create_model, settings_of
 from ...pretrained.loading import from_pretrained
 from ..schemas import SuperresRecipe
@@ -21,7 +21,7 @@ def starting_model(recipe: SuperresRecipe, say: Callable[[str], object]) -> nn.M
         torch.manual_seed(recipe.seed)
         return create_model(recipe.model, **recipe.settings)
     source = from_pretrained(recipe.init)
-    old = as_network(source, recipe.init)
+    old = as_image_model(source, recipe.init)
     if (architecture := architecture_of(type(source))) is None:
         raise ValueError(f"init={recipe.init!r} is a network of spandrel's, which can be a teacher but not be trained")
     torch.manual_seed(recipe.seed)
@@ -36,7 +36,7 @@ def starting_model(recipe: SuperresRecipe, say: Callable[[str], object]) -> nn.M
         raise ValueError(
             f'init={recipe.init!r} is a {kind} that does not fit the recipe\'s model; --set init="" clears it'
         )
-    new = as_network(model)
+    new = as_image_model(model)
     if _has_light_tail(source, old.scale, old.in_chans) and _has_light_tail(model, new.scale, old.in_chans):
         resampled = _resampled_tail(source.get_submodule("tail"), old.scale, new.scale)
         if old.scale != new.scale and all(own[key].shape == x.shape for key, x in resampled.items()):

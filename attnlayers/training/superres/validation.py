@@ -13,7 +13,7 @@ from ...analysis.metrics import psnr
 from ...devices import float32_precision
 from ...imaging.pixels import to_float, with_channels
 from ..checkpoint import PERFECT_PSNR
-from ..degradation_tables import RealMix
+from ..degradation_schemas import RealMix
 from .degradation import degrade_image
 from .images import Images
 

@@ -15,7 +15,7 @@ def images(tmp_path):
 
 @pytest.fixture
 def untrained_timm(monkeypatch):
-    """timm's models with seeded random weights, so that nothing is downloaded."""
+    """Timm's models with seeded random weights, so that nothing is downloaded."""
     create = timm.create_model
 
     def untrained(name, pretrained, **options):

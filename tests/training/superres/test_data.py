@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 from attnlayers.devices import CPU
 from attnlayers.imaging.bicubic import quantise, reduce
-from attnlayers.training.degradation_tables import RealMix
+from attnlayers.training.degradation_schemas import RealMix
 from attnlayers.training.schemas import Data
 from attnlayers.training.superres import store
 from attnlayers.training.superres.batches import Batches

@@ -15,10 +15,10 @@ from torch.testing import assert_close
 import attnlayers as al
 from attnlayers.imaging.bicubic import quantise, reduce
 from attnlayers.imaging.pixels import from_float, to_float
-from attnlayers.models.network import degradation_of
+from attnlayers.models.image_model import degradation_of
 from attnlayers.pretrained.tensors import read_safetensors, write_safetensors
 from attnlayers.training.checkpoint import CHECKPOINT, load_checkpoint, save_checkpoint
-from attnlayers.training.degradation_tables import RealMix
+from attnlayers.training.degradation_schemas import RealMix
 from attnlayers.training.recipe import load_recipe, parse_overrides
 from attnlayers.training.superres.compression import through_jpeg
 from attnlayers.training.superres.degradation import degrade_image

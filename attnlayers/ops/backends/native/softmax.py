@@ -23,7 +23,7 @@ def attention_obstacle(
 def attention(
     q: Tensor, k: Tensor, v: Tensor, neighbourhood: Neighbourhood, table: Tensor | None, scale: float
 ) -> Tensor:
-    """As `ops.attention`."""
+    """Compute `ops.attention` with the native kernels."""
     out, _ = _forward(q, k, v, table, *_pack(neighbourhood), scale)
     return differentiable_twice(out, q, k, v, neighbourhood, table, scale)
 

@@ -2,9 +2,10 @@
 # Triton reads annotations as part of its own language, so only the compile-time arguments carry one.
 """Neighbourhood attention, forward and backward, reading q, k and v in place from channels-last maps.
 
-``geometry`` is (height, width, tile height, tile width, first row, first column, reach, tiles down, tiles
-across). A *group* is one tile of one sample; a *slot* is a place among a group's queries or keys; a *token*
-is a pixel of the whole batch. Categories are tiles of a 1 x (H W) map, looked up through ``order``.
+A *group* is one tile of one sample, a *slot* is a place among a group's queries or keys, and a *token* is a pixel of
+the whole batch. Categories are treated as tiles of a 1 x (H W) map, whose tokens are looked up through ``order``.
+
+Tuples are unpacked by name where they are used: ``geometry`` in `_locate`, and its result in `_scores`.
 """
 
 import triton
@@ -12,8 +13,16 @@ import triton.language as tl
 
 
 @triton.jit
+def _slot_count(geometry, KEYS: tl.constexpr):
+    """Return how many queries, or keys, a group has."""
+    _height, _width, tile_height, tile_width, _top, _left, reach, _down, _across = geometry
+    margin = reach if KEYS else 0
+    return (tile_height + 2 * margin) * (tile_width + 2 * margin)
+
+
+@triton.jit
 def _locate(geometry, order, group, slots, KEYS: tl.constexpr):
-    """The slots' tokens; whether memory holds them; whether they take part; their rows and columns."""
+    """Return each slot's token, whether that token is in the map, whether the slot exists, and its row and column."""
     height, width, tile_height, tile_width, top, left, reach, down, across = geometry
     margin = reach if KEYS else 0
     rows, columns = slots // (tile_width + 2 * margin), slots % (tile_width + 2 * margin)
@@ -24,44 +33,58 @@ def _locate(geometry, order, group, slots, KEYS: tl.constexpr):
     if order is not None:
         if KEYS:  # the last group is filled by mirroring the sorted sequence
             x = tl.minimum(x, 2 * width - 1 - x)
-        stored = exists & (x < width)
-        tokens = first + tl.load(order + first + x, mask=stored, other=0)
+        in_map = exists & (x < width)
+        tokens = first + tl.load(order + first + x, mask=in_map, other=0)
     else:
-        stored = exists & (y >= 0) & (y < height) & (x >= 0) & (x < width)
+        in_map = exists & (y >= 0) & (y < height) & (x >= 0) & (x < width)
         tokens = first + y.to(tl.int64) * width + x
-    return tokens, stored, exists, rows, columns
+    return tokens, in_map, exists, rows, columns
 
 
 @triton.jit
-def _cells(pointer, tokens, stride, head, present, D: tl.constexpr, BLOCK_D: tl.constexpr):
+def _cells(pointer, located, stride, head, D: tl.constexpr, BLOCK_D: tl.constexpr):
+    """Return the addresses of one head's channels at the located tokens, and the mask of those that exist."""
+    tokens, in_map, _exists, _rows, _columns = located
     channels = tl.arange(0, BLOCK_D)
-    return pointer + tokens[:, None] * stride + head * D + channels[None, :], present[:, None] & (channels[None, :] < D)
+    return pointer + tokens[:, None] * stride + head * D + channels[None, :], in_map[:, None] & (channels[None, :] < D)
 
 
 @triton.jit
-def _load(pointer, tokens, stride, head, present, D: tl.constexpr, BLOCK_D: tl.constexpr):
-    cells, mask = _cells(pointer, tokens, stride, head, present, D, BLOCK_D)
+def _load(pointer, located, stride, head, D: tl.constexpr, BLOCK_D: tl.constexpr):
+    cells, mask = _cells(pointer, located, stride, head, D, BLOCK_D)
     return tl.load(cells, mask=mask, other=0.0)
 
 
 @triton.jit
+def _query_cells(pointer, query, heads, head):
+    """Return the addresses of one number for each query, in a (tokens, heads) array, and their mask."""
+    tokens, in_map, _exists, _rows, _columns = query
+    return pointer + tokens * heads + head, in_map
+
+
+@triton.jit
 def _table_cells(geometry, head, query, key):
-    """Each pair's offset in the (heads, S, S) table, and whether it has one."""
-    keys = geometry[3] + 2 * geometry[6]
-    side = geometry[3] + keys - 1
-    start = head * side * side + (keys - 1) * (side + 1)
-    offsets = start + (query[3] * side + query[4])[:, None] - (key[3] * side + key[4])[None, :]
-    return offsets, query[2][:, None] & key[2][None, :]
+    """Return the offset of each query and key in the (heads, S, S) bias table, and the mask of those that have one."""
+    _height, _width, _tile_height, tile_width, _top, _left, reach, _down, _across = geometry
+    _query_tokens, _query_in_map, query_exists, query_rows, query_columns = query
+    _key_tokens, _key_in_map, key_exists, key_rows, key_columns = key
+    key_width = tile_width + 2 * reach
+    side = tile_width + key_width - 1
+    start = head * side * side + (key_width - 1) * (side + 1)
+    offsets = start + (query_rows * side + query_columns)[:, None] - (key_rows * side + key_columns)[None, :]
+    return offsets, query_exists[:, None] & key_exists[None, :]
 
 
 @triton.jit
 def _scores(q, k, table, geometry, head, query, key, scale, ZERO_KEYS: tl.constexpr):
+    """Return a block of scores. With ``ZERO_KEYS``, keys beyond the map are zero but still take part."""
+    _tokens, in_map, exists, _rows, _columns = key
     scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
     if table is not None:
         offsets, mask = _table_cells(geometry, head, query, key)
         scores += tl.load(table + offsets, mask=mask, other=0.0)
-    # Finite, so that a block with no key at all leaves the running maximum usable.
-    return tl.where((key[2] if ZERO_KEYS else key[1])[None, :], scores, -1e30)
+    # A hidden score is finite, so that a block without any key leaves the running maximum usable.
+    return tl.where((exists if ZERO_KEYS else in_map)[None, :], scores, -1e30)
 
 
 @triton.jit
@@ -69,41 +92,46 @@ def forward(
     Q, K, V, table, order, out, lse, geometry, strides, heads, scale,
     ZERO_KEYS: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one block of one group's queries in one head, with an online softmax over its keys."""
-    blocks, head = tl.cdiv(geometry[2] * geometry[3], BLOCK), tl.program_id(1)
+    """Each program takes one block of one group's queries in one head, with an online softmax over the keys."""
+    q_stride, k_stride, v_stride = strides
+    blocks, head = tl.cdiv(_slot_count(geometry, False), BLOCK), tl.program_id(1)
     group, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     query = _locate(geometry, order, group, block * BLOCK + tl.arange(0, BLOCK), False)
-    q = _load(Q, query[0], strides[0], head, query[1], D, BLOCK_D)
+    q = _load(Q, query, q_stride, head, D, BLOCK_D)
     peak, total = tl.full([BLOCK], -1e30, tl.float32), tl.zeros([BLOCK], tl.float32)
     result = tl.zeros([BLOCK, BLOCK_D], tl.float32)
-    for start in range(0, (geometry[2] + 2 * geometry[6]) * (geometry[3] + 2 * geometry[6]), BLOCK):
+    for start in range(0, _slot_count(geometry, True), BLOCK):
         key = _locate(geometry, order, group, start + tl.arange(0, BLOCK), True)
-        k = _load(K, key[0], strides[1], head, key[1], D, BLOCK_D)
-        v = _load(V, key[0], strides[2], head, key[1], D, BLOCK_D)
+        k = _load(K, key, k_stride, head, D, BLOCK_D)
+        v = _load(V, key, v_stride, head, D, BLOCK_D)
         scores = _scores(q, k, table, geometry, head, query, key, scale, ZERO_KEYS)
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
         total = total * fade + tl.sum(weights, 1)
         result = result * fade[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
         peak = higher
-    cells, mask = _cells(out, query[0], heads * D, head, query[1], D, BLOCK_D)
+    cells, mask = _cells(out, query, heads * D, head, D, BLOCK_D)
     tl.store(cells, result / total[:, None], mask=mask)
-    tl.store(lse + query[0] * heads + head, peak + tl.log(total), mask=query[1])
+    lse_cells, in_map = _query_cells(lse, query, heads, head)
+    tl.store(lse_cells, peak + tl.log(total), mask=in_map)
 
 
 @triton.jit
-def _pair(
+def _recompute(
     tensors, table, geometry, strides, heads, scale, head, query, key,
     ZERO_KEYS: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    """Recompute a block of queries against a block of keys: the weights, and the scores' gradient."""
+    """Return q, k, the output's gradient, the weights and the scores' gradient, for one block of queries and keys."""
     Q, K, V, dout, lse, delta = tensors
-    q = _load(Q, query[0], strides[0], head, query[1], D, BLOCK_D)
-    k = _load(K, key[0], strides[1], head, key[1], D, BLOCK_D)
-    v = _load(V, key[0], strides[2], head, key[1], D, BLOCK_D)
-    do = _load(dout, query[0], heads * D, head, query[1], D, BLOCK_D)
-    normaliser = tl.load(lse + query[0] * heads + head, mask=query[1], other=1e30)  # absent queries weigh 0
-    mean = tl.load(delta + query[0] * heads + head, mask=query[1], other=0.0)
+    q_stride, k_stride, v_stride = strides
+    q = _load(Q, query, q_stride, head, D, BLOCK_D)
+    k = _load(K, key, k_stride, head, D, BLOCK_D)
+    v = _load(V, key, v_stride, head, D, BLOCK_D)
+    do = _load(dout, query, heads * D, head, D, BLOCK_D)
+    lse_cells, in_map = _query_cells(lse, query, heads, head)
+    delta_cells, in_map = _query_cells(delta, query, heads, head)
+    normaliser = tl.load(lse_cells, mask=in_map, other=1e30)  # so that queries beyond the map get weights of 0
+    mean = tl.load(delta_cells, mask=in_map, other=0.0)
     weights = tl.exp(_scores(q, k, table, geometry, head, query, key, scale, ZERO_KEYS) - normaliser[:, None])
     return q, k, do, weights, weights * (tl.dot(do, tl.trans(v), input_precision="ieee") - mean[:, None])
 
@@ -113,15 +141,18 @@ def backward_queries(
     tensors, table, order, dq, geometry, strides, heads, scale,
     ZERO_KEYS: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    blocks, head = tl.cdiv(geometry[2] * geometry[3], BLOCK), tl.program_id(1)
+    """Each program computes the gradient of one block of one group's queries in one head."""
+    blocks, head = tl.cdiv(_slot_count(geometry, False), BLOCK), tl.program_id(1)
     group, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     query = _locate(geometry, order, group, block * BLOCK + tl.arange(0, BLOCK), False)
     result = tl.zeros([BLOCK, BLOCK_D], tl.float32)
-    for start in range(0, (geometry[2] + 2 * geometry[6]) * (geometry[3] + 2 * geometry[6]), BLOCK):
+    for start in range(0, _slot_count(geometry, True), BLOCK):
         key = _locate(geometry, order, group, start + tl.arange(0, BLOCK), True)
-        pair = _pair(tensors, table, geometry, strides, heads, scale, head, query, key, ZERO_KEYS, D, BLOCK_D)
-        result += tl.dot(pair[4].to(pair[1].dtype), pair[1], input_precision="ieee")
-    cells, mask = _cells(dq, query[0], heads * D, head, query[1], D, BLOCK_D)
+        _q, k, _do, _weights, dscores = _recompute(
+            tensors, table, geometry, strides, heads, scale, head, query, key, ZERO_KEYS, D, BLOCK_D
+        )
+        result += tl.dot(dscores.to(k.dtype), k, input_precision="ieee")
+    cells, mask = _cells(dq, query, heads * D, head, D, BLOCK_D)
     tl.store(cells, result * scale, mask=mask)
 
 
@@ -130,17 +161,20 @@ def backward_keys(
     tensors, table, order, dk, dv, geometry, strides, heads, scale,
     ZERO_KEYS: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    blocks = tl.cdiv((geometry[2] + 2 * geometry[6]) * (geometry[3] + 2 * geometry[6]), BLOCK)
-    group, block, head = tl.program_id(0) // blocks, tl.program_id(0) % blocks, tl.program_id(1)
+    """Each program computes the gradients of one block of one group's keys and values in one head."""
+    blocks, head = tl.cdiv(_slot_count(geometry, True), BLOCK), tl.program_id(1)
+    group, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     key = _locate(geometry, order, group, block * BLOCK + tl.arange(0, BLOCK), True)
     of_keys, of_values = tl.zeros([BLOCK, BLOCK_D], tl.float32), tl.zeros([BLOCK, BLOCK_D], tl.float32)
-    for start in range(0, geometry[2] * geometry[3], BLOCK):
+    for start in range(0, _slot_count(geometry, False), BLOCK):
         query = _locate(geometry, order, group, start + tl.arange(0, BLOCK), False)
-        pair = _pair(tensors, table, geometry, strides, heads, scale, head, query, key, ZERO_KEYS, D, BLOCK_D)
-        of_keys += tl.dot(tl.trans(pair[4].to(pair[0].dtype)), pair[0], input_precision="ieee")
-        of_values += tl.dot(tl.trans(pair[3].to(pair[2].dtype)), pair[2], input_precision="ieee")
-    key_cells, mask = _cells(dk, key[0], heads * D, head, key[1], D, BLOCK_D)
-    value_cells, mask = _cells(dv, key[0], heads * D, head, key[1], D, BLOCK_D)
+        q, _k, do, weights, dscores = _recompute(
+            tensors, table, geometry, strides, heads, scale, head, query, key, ZERO_KEYS, D, BLOCK_D
+        )
+        of_keys += tl.dot(tl.trans(dscores.to(q.dtype)), q, input_precision="ieee")
+        of_values += tl.dot(tl.trans(weights.to(do.dtype)), do, input_precision="ieee")
+    key_cells, mask = _cells(dk, key, heads * D, head, D, BLOCK_D)
+    value_cells, mask = _cells(dv, key, heads * D, head, D, BLOCK_D)
     if ZERO_KEYS or order is not None:  # a token can be a key more than once
         tl.atomic_add(key_cells, of_keys * scale, mask=mask, sem="relaxed")
         tl.atomic_add(value_cells, of_values, mask=mask, sem="relaxed")
@@ -154,17 +188,20 @@ def backward_table(
     tensors, table, order, dtable, groups, geometry, strides, heads, scale,
     ZERO_KEYS: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A program sums one block of a window's scores over many groups, and adds that to the table once."""
-    blocks, head = tl.cdiv(geometry[2] * geometry[3], BLOCK), tl.program_id(1)
+    """Each program sums the gradient of one block of scores over many groups, and adds that to the table once."""
+    blocks, head = tl.cdiv(_slot_count(geometry, False), BLOCK), tl.program_id(1)
     queries = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     keys = tl.program_id(0) // blocks * BLOCK + tl.arange(0, BLOCK)
+    first_group, group_step = tl.program_id(2), tl.num_programs(2)
     result = tl.zeros([BLOCK, BLOCK], tl.float32)
-    for turn in range(0, tl.cdiv(groups - tl.program_id(2), tl.num_programs(2))):
-        group = tl.program_id(2) + turn * tl.num_programs(2)
+    for turn in range(0, tl.cdiv(groups - first_group, group_step)):
+        group = first_group + turn * group_step
         query, key = _locate(geometry, order, group, queries, False), _locate(geometry, order, group, keys, True)
-        result += _pair(tensors, table, geometry, strides, heads, scale, head, query, key, ZERO_KEYS, D, BLOCK_D)[4]
-    first = tl.program_id(2)
-    offsets, mask = _table_cells(
-        geometry, head, _locate(geometry, order, first, queries, False), _locate(geometry, order, first, keys, True)
-    )
+        _q, _k, _do, _weights, dscores = _recompute(
+            tensors, table, geometry, strides, heads, scale, head, query, key, ZERO_KEYS, D, BLOCK_D
+        )
+        result += dscores
+    first_query = _locate(geometry, order, first_group, queries, False)
+    first_key = _locate(geometry, order, first_group, keys, True)
+    offsets, mask = _table_cells(geometry, head, first_query, first_key)
     tl.atomic_add(dtable + offsets, result, mask=mask, sem="relaxed")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from triton import cdiv, next_power_of_2
 
 from ...neighbourhoods import Categories, Neighbourhood, Overlapping
 from ...tracing import is_transforming
@@ -23,8 +24,10 @@ def obstacle(q: Tensor) -> str | None:
         return f"it needs tensors on a CUDA device, not on {q.device}"
     if q.is_cuda and torch.cuda.get_device_capability(q.device) < (8, 0):
         return "it needs a GPU of compute capability 8.0 or later"
-    if q.dtype == torch.float64 or (q.dtype == torch.bfloat16 and _INTERPRETED):
-        return f"it does not take {q.dtype}" + " in Triton's interpreter" * (q.dtype == torch.bfloat16)
+    if q.dtype == torch.float64:
+        return f"it does not take {q.dtype}"
+    if q.dtype == torch.bfloat16 and _INTERPRETED:
+        return f"it does not take {q.dtype} in Triton's interpreter"
     if q.shape[-1] > MAX_HEAD_WIDTH:
         return f"its heads are at most {MAX_HEAD_WIDTH} wide, not {q.shape[-1]}"
     if is_transforming():
@@ -35,7 +38,7 @@ def obstacle(q: Tensor) -> str | None:
 def attention(
     q: Tensor, k: Tensor, v: Tensor, neighbourhood: Neighbourhood, table: Tensor | None, scale: float
 ) -> Tensor:
-    """As `ops.attention`."""
+    """Compute `ops.attention` with the Triton kernels."""
     height, width = q.shape[1:3]
     order = None
     if isinstance(neighbourhood, Categories):
@@ -58,12 +61,12 @@ class _Launch:
         self.maps = tuple(map(_by_token, maps))
         batch, _, _, self.heads, depth = maps[0].shape
         height, width, tall, wide, top, left, reach = geometry
-        down, across = -((top - height) // tall), -((left - width) // wide)
-        block_d = max(16, 1 << (depth - 1).bit_length())
+        down, across = cdiv(height - top, tall), cdiv(width - left, wide)
+        block_d = max(16, next_power_of_2(depth))
         block = 32 if maps[0].dtype == torch.float32 or block_d > 64 else 64  # within registers and shared memory
         self.groups = batch * down * across
-        self.query_blocks = -(-tall * wide // block)
-        self.key_blocks = -(-(tall + 2 * reach) * (wide + 2 * reach) // block)
+        self.query_blocks = cdiv(tall * wide, block)
+        self.key_blocks = cdiv((tall + 2 * reach) * (wide + 2 * reach), block)
         self.arguments = ((*geometry, down, across), tuple(x.stride(0) for x in self.maps), self.heads, scale)
         self.constants = {"ZERO_KEYS": zero_keys, "D": depth, "BLOCK_D": block_d, "BLOCK": block, "num_stages": 2}
 
@@ -136,8 +139,9 @@ def _empty_gradients(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:5])
-    ctx.has_table, ctx.options = inputs[3] is not None, inputs[5:]
+    q, k, v, table, order, *options = inputs
+    ctx.save_for_backward(*output, q, k, v, table, order)
+    ctx.has_table, ctx.options = table is not None, options
 
 
 @once_differentiable

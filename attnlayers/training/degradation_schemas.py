@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from .tables import Fraction, Table
+from .schema_types import Fraction, Table
 
 Resampling = Literal["bicubic", "box", "bilinear", "lanczos", "aliased"]
 Quality = Annotated[int, Meta(ge=1, le=100)]

@@ -1,6 +1,6 @@
 """Discovering which images of a folder are smaller copies of others, and how their names correspond.
 
-A few images are compared with larger ones by their content. Each twin that is found shows how the set names its
+A few images are compared with larger ones by their content. Each match that is found shows how the set names its
 files, and that naming then pairs the rest, without decoding them.
 """
 
@@ -29,7 +29,7 @@ _CANDIDATES = 8  # otherwise each probe meets this many images: those whose name
 _NAMESAKES = 300
 _CHECKED_PAIRS = 5
 _THUMBNAIL_SIDE = 8
-_ALIKE = 0.4  # the thumbnails of twins differ by less than this share of their contrast
+_ALIKE = 0.4  # the thumbnails of matches differ by less than this share of their contrast
 _WORD = re.compile(r"x\d+|\d+|(?:(?!x\d)[^\W\d_])+|.", re.DOTALL)
 
 
@@ -41,7 +41,7 @@ class Series(NamedTuple):
     suffix: str = ""
 
     def members(self, files: Collection[Path]) -> dict[tuple[str, ...], Path]:
-        """By what tells them apart: their subfolders, and the rest of their names."""
+        """Key the files by what tells them apart: their subfolders, and the rest of their names."""
         found, depth = {}, len(self.folder.parts)
         for path in files:
             stem = path.stem.casefold()
@@ -50,14 +50,14 @@ class Series(NamedTuple):
         return found
 
 
-class Twins(NamedTuple):
+class Matches(NamedTuple):
     """Smaller images that are named by one rule, and the original of each."""
 
     ratio: float
     originals: dict[Path, Path]  # by the smaller image
 
 
-class TwinSearch:
+class MatchSearch:
     """Looks for the ``larger`` image that each of the ``smaller`` ones shows. The two lists may be the same.
 
     Where the user has ``declared`` the smaller ones to be inputs, names are enough, and they may be as large.
@@ -72,13 +72,13 @@ class TwinSearch:
             for word in self._path_words(path):
                 self.with_word[word].append(path)
 
-    def find(self) -> list[Twins]:
-        found: list[Twins] = []
+    def find(self) -> list[Matches]:
+        found: list[Matches] = []
         explained: set[Path] = set()
         for small in self._probes():
-            if small not in explained and (twins := self._twins_like(small)):
-                found.append(Twins(twins.ratio, {k: v for k, v in twins.originals.items() if k not in explained}))
-                explained |= twins.originals.keys()
+            if small not in explained and (matches := self._twins_like(small)):
+                found.append(Matches(matches.ratio, {k: v for k, v in matches.originals.items() if k not in explained}))
+                explained |= matches.originals.keys()
         return found
 
     def _probes(self) -> list[Path]:
@@ -87,7 +87,7 @@ class TwinSearch:
         sample = random.Random(0).sample(self.smaller, min(len(self.smaller), _PROBES))
         return [path for path in dict.fromkeys([*firsts, *sorted(sample)]) if self.size(path)]
 
-    def _twins_like(self, small: Path) -> Twins | None:
+    def _twins_like(self, small: Path) -> Matches | None:
         for large in self._candidates(small):
             is_named = self._is_named_as_input(small, large)
             if is_named or self._looks_alike(small, large):
@@ -97,7 +97,7 @@ class TwinSearch:
                 others = [pair for pair in fitting.items() if pair[0] != small]
                 if not is_named and not self._mostly_alike(others):  # the shared part of the two names was chance
                     fitting = {}
-                return Twins(ratio, fitting | {small: large})
+                return Matches(ratio, fitting | {small: large})
         return None
 
     def _candidates(self, small: Path) -> list[Path]:
@@ -156,7 +156,7 @@ class TwinSearch:
         return round(ratio) if self._fits(small, large, round(ratio)) else ratio
 
     def _fits(self, small: Path, large: Path, ratio: float) -> bool:
-        """A damaged file fits, so that it is paired, and then reported as damaged."""
+        """A damaged file counts as fitting, so that it is paired and then reported as damaged."""
         sides = zip(self.size(small), self.size(large), strict=False)
         return small != large and all(abs(long / ratio - short) < 1 for short, long in sides)
 

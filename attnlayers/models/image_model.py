@@ -1,4 +1,4 @@
-"""The small interface through which training, upscaling, scoring and export know a network."""
+"""The small interface through which training, upscaling, scoring and export use an image-to-image model."""
 
 from typing import Any, ClassVar, NamedTuple
 
@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import check_int
-from ..layers.parts import Stack
+from ..layers.stack import Stack
 from ..ops import fx_leaf
-from .base import Model
-from .layout import Layout
+from .base import ModelWithSettings
+from .key_layout import KeyLayout
 
 MAX_SCALE = 16
 MAX_DEPTH = 256
@@ -33,11 +33,11 @@ class Tiling(NamedTuple):
     """A bound on the memory of inference, the allocator's waste included."""
 
 
-class Network(Model):
+class ImageModel(ModelWithSettings):
     """A network from (B, ``in_chans``, H, W) in [0, 1] to an image ``scale`` times as high and wide."""
 
     tolerates_bf16 = True  # whether its error in bfloat16 is known to stay below an 8-bit level
-    official_layout: ClassVar[Layout]
+    official_layout: ClassVar[KeyLayout]
 
     def __init__(self, scale: int, in_chans: int) -> None:
         check_int("scale", scale, 1, MAX_SCALE)
@@ -71,7 +71,7 @@ def check_image(image: Tensor, in_chans: int) -> None:
 
 
 def degradation_of(model: nn.Module) -> dict[str, Any] | None:
-    """What made a model's training inputs, unless that was bicubic or is unknown.
+    """Return the degradation that made a model's training inputs, or None if that was bicubic or is unknown.
 
     It has the ``name`` of a recipe's degradation, and the ``settings`` of its table. Saved models keep it, and
     fine-tuning inherits it.
@@ -85,7 +85,7 @@ def set_degradation(model: nn.Module, degradation: dict[str, Any] | None) -> Non
 
 @fx_leaf
 def mean_colour(image: Tensor, mean: float | None = None) -> Tensor | float:
-    """``mean``, or else what the official networks subtract: DIV2K's mean in float32, from RGB images alone."""
+    """Return the value to subtract: ``mean`` if it is given, DIV2K's mean colour for RGB, and otherwise 0."""
     if mean is not None:
         return mean
     if image.shape[1] != 3:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .layout import Rules, State, count
+from .key_layout import Rules, State, count
 from .registry import Settings
 from .upsamplers import TAIL_WIDTH
 

@@ -14,7 +14,7 @@ Rules = Sequence[tuple[str, str]]
 
 
 @dataclass(frozen=True)
-class Layout:
+class KeyLayout:
     """A class's ``official_layout``. Its renaming of our keys serves both reading and writing."""
 
     marker: str  # a key that this family has
@@ -24,11 +24,11 @@ class Layout:
     extras: Callable[[Any], dict[str, Tensor]] = lambda model: {}  # the official constants, which we do not store
     extra_keys: str = ""  # a pattern for the keys of those
     matrices: str = ""  # a pattern for our 1x1 convolutions that are linear maps there
-    rearrange: Callable[[Any, str, Tensor], Tensor] = lambda model, key, value: value  # its own inverse
-    from_recorded: Callable[[Mapping[str, Any], Settings], Settings] = lambda recorded, inferred: {}  # by a trainer
+    rearrange: Callable[[Any, str, Tensor], Tensor] = lambda model, key, value: value  # must be its own inverse
+    from_recorded: Callable[[Mapping[str, Any], Settings], Settings] = lambda recorded, inferred: {}  # from a header
     unreadable: Callable[[Settings], list[str]] = lambda settings: []  # settings that other readers would mistake
-    has_other_readers: bool = True  # if not, a file may carry its config, and so any settings
-    hint: str = ""  # for unknown keys
+    has_other_readers: bool = True  # if False, only we read these files, so they may carry any settings
+    hint: str = ""  # added to the message about unknown keys
 
     def is_extra(self, key: str) -> bool:
         return bool(self.extra_keys and re.search(self.extra_keys, key))
@@ -62,7 +62,7 @@ class Layout:
         }
 
 
-OWN_KEYS = Layout(marker="", infer=lambda state: {}, rules=lambda settings: (), has_other_readers=False)
+OWN_KEYS = KeyLayout(marker="", infer=lambda state: {}, rules=lambda settings: (), has_other_readers=False)
 """For a model that has no official layout."""
 
 

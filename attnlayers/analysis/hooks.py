@@ -14,7 +14,7 @@ _MOST_IMAGE_CHANNELS = 4
 
 
 def as_batch(model: nn.Module, image: Tensor) -> Tensor:
-    """One (C, H, W) or (1, C, H, W) image as the latter, with the model's device and dtype."""
+    """Return one image as a (1, C, H, W) batch, with the model's device and dtype."""
     if not image.is_floating_point() or image.ndim < 3 or image.shape[:-3] not in ((), (1,)):
         raise ValueError(f"expected one (C, H, W) image of floats, not {tuple(image.shape)} of {image.dtype}")
     if image.shape[-3] <= _MOST_IMAGE_CHANNELS:  # anything wider is a map of features, on any scale
@@ -25,7 +25,7 @@ def as_batch(model: nn.Module, image: Tensor) -> Tensor:
 def watch(
     model: nn.Module, image: Tensor, parts: Iterable[nn.Module], keep: Callable[[Tensor, Any], Tensor]
 ) -> list[Tensor]:
-    """``keep(first input, output)`` for each call of one of the model's ``parts``, in the order that they end."""
+    """Run the model, and collect ``keep(first input, output)`` each time that one of its ``parts`` returns."""
     kept: list[Tensor] = []
     with torch.no_grad(), evaluating(model), ExitStack() as hooks:
         for part in dict.fromkeys(parts):
