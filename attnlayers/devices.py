@@ -81,7 +81,7 @@ class _Flags(NamedTuple):
     recurrent: str
 
 
-_EXACT, _TF32 = _Flags("ieee", "ieee", "ieee", "ieee"), _Flags("tf32", "tf32", "tf32", "tf32")
+_EXACT, _TF32 = _Flags("ieee", "ieee", "ieee", "ieee"), _Flags("tf32", "none", "tf32", "tf32")
 _SWITCHES: tuple[Any, ...] = (
     torch.backends.cuda.matmul,
     torch.backends.mkldnn.matmul,  # type: ignore[attr-defined]

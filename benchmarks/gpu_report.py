@@ -113,7 +113,7 @@ class Report:
 
 
 def train_command(training: Training, device: str, scratch: Path, out: Path, *more: str) -> list[object]:
-    data = scratch / "photos/astronaut.png" if training.recipe.startswith("lagan/") else scratch / "photos"
+    data = scratch / "gan.png" if training.recipe.startswith("lagan/") else scratch / "photos"
     settings = (training.settings if device == "cuda" else training.tiny_settings).split()
     if more:
         settings = [each for each in settings if not each.startswith("minutes=")]
@@ -173,6 +173,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         report = Report(options.output, device, scratch := Path(folder))
         (scratch / "photos").mkdir()
+        Image.fromarray(skimage.data.astronaut()).save(scratch / "gan.png")
         for name in PHOTOS:
             photo = Image.fromarray(getattr(skimage.data, name)())
             (photo if device == "cuda" else photo.crop((160, 60, 224, 124))).save(scratch / f"photos/{name}.png")

@@ -24,7 +24,7 @@ MIXES = {"`bicubic`": None, "`real`, without WebP": RealMix(webp=0), "`real`": R
 
 
 def milliseconds(sampler: Sampler, is_resident: bool) -> float:
-    resident = frozenset(table.path for table in sampler.tables() if is_resident)
+    resident = frozenset(table.key for table in sampler.tables() if is_resident)
     reader, seconds = Reader(sampler, channels=3, rank=0, processes=1, resident=resident), []
     for step in range(WARM_UP + STEPS):
         began = time.perf_counter()

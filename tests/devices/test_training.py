@@ -1,8 +1,9 @@
-import pickle
+from contextlib import nullcontext
 from functools import partialmethod
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from accelerate import Accelerator
@@ -142,15 +143,21 @@ def test_a_set_that_lives_on_the_device_gives_the_same_batches(tmp_path, monkeyp
     assert not batches.Batches(sampler, 3, CPU).reader.resident
 
 
-def test_a_workers_copy_of_the_reader_does_not_grow_with_the_set(tmp_path):
-    sizes = []
-    for name, count in (("a", 10), ("b", 200)):
-        for index in range(count):
-            write(tmp_path / name / f"{index}.png", noise(16, 16, seed=index))
-        loader = batches.Batches(Sampler(checked(tmp_path / name), 0), 3, CPU)
-        loader.one(Data(patch=8), 0)
-        sizes.append(len(pickle.dumps(loader.reader)))
-    assert sizes[0] == sizes[1] < 1000
+def test_workers_share_the_index_and_start_no_process_that_would_run_the_users_script_again(images):
+    loader = batches.Batches(Sampler(checked(images), 0, RealMix(webp=0.3)), 3, CPU)
+    alone, ahead = (load_recipe(str(TINY), {"workers": workers}) for workers in (0, 3))
+    before = psutil.Process().children()
+    for actual, expected in zip(loader.load(ahead, 2, 12), loader.load(alone, 2, 12), strict=True):
+        assert psutil.Process().children() == before
+        assert_close(actual, expected, rtol=0, atol=0)
+
+
+def test_every_tensor_of_a_batch_is_pinned(images, monkeypatch):
+    loader = batches.Batches(Sampler(checked(images), 0, RealMix(webp=0.3)), 3, CPU)
+    monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext())
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: "pinned")
+    batch = batches._pinned(loader.reader.read(Data(patch=8), 0), CUDA)
+    assert ([group.targets.pixels for group in batch.groups], batch.finished) == (["pinned"], [("pinned", "pinned")])
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_recipes() if not name.startswith("lagan/")])

@@ -78,7 +78,7 @@ def test_what_cannot_be_done_gets_one_line(tmp_path, monkeypatch):
     for arguments, message in [
         (["eval", file, tmp_path, "--scale", 4], "enlarges by 2, not by 4"),
         (["train", "finetune", "--data", tmp_path / "in", "--out", tmp_path / "run", f"--set=init={file}"], "teacher"),
-        (["export", file, "--format", "official", "-o", tmp_path / "net.pth"], "SpandrelNetwork"),
+        (["export", file, "--format", "official", "-o", tmp_path / "net.pth"], "SpandrelModel"),
     ]:
         result = run(*arguments)
         assert (result.code, result.err.count("\n"), message in result.err) == (1, 1, True)

@@ -1,14 +1,15 @@
-"""One process's share of every batch of a run. Workers read the pixels ahead, and the device does the rest."""
+"""One process's share of every batch of a run. Threads read the pixels ahead, and the device does the rest."""
 
 import os
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils._pytree import tree_map_only
 
 from ...devices import CPU, float32_precision, free_memory, has_own_memory, send
 from ..schemas import Data, SuperresRecipe
@@ -32,13 +33,13 @@ class HostBatch(NamedTuple):
 
 @dataclass
 class Reader:
-    """The host's part of the work. It is small, since each worker gets a copy."""
+    """The host's part of the work."""
 
     sampler: Sampler
     channels: int
     rank: int
     processes: int
-    resident: frozenset[Path]  # the tables whose images are on the device
+    resident: frozenset[str]  # the tables whose images are on the device
 
     def read(self, settings: Data, step: int) -> HostBatch:
         scale, groups = self.sampler.draw(settings, step, range(self.rank, settings.batch, self.processes))
@@ -52,17 +53,7 @@ class Reader:
         return batch
 
     def _with_pixels(self, squares: Squares) -> Squares:
-        return squares if squares.table.path in self.resident else squares._replace(pixels=squares.table.cut(squares))
-
-
-@dataclass
-class _Steps(Dataset):
-    reader: Reader
-    recipe: SuperresRecipe
-    steps: int
-
-    def __getitem__(self, step: int) -> HostBatch:
-        return self.reader.read(self.recipe.phase(step, self.steps).data, step)
+        return squares if squares.table.key in self.resident else squares._replace(pixels=squares.table.cut(squares))
 
 
 class Batches:
@@ -73,7 +64,7 @@ class Batches:
     ) -> None:
         tables, self.device = sampler.tables(), device
         fits = has_own_memory(device) and sum(table.nbytes for table in tables) < RESIDENT_SHARE * free_memory(device)
-        resident = {table.path: ResidentImages(table, device) for table in tables} if fits else {}
+        resident = {table.key: ResidentImages(table, device) for table in tables} if fits else {}
         self.reader = Reader(sampler, channels, rank, processes, frozenset(resident))
         self.maker = PatchMaker(channels, device, resident)
 
@@ -82,17 +73,13 @@ class Batches:
 
     def load(self, recipe: SuperresRecipe, start: int, steps: int) -> Iterator[Pair]:
         """Yield the batch of each step, from ``start`` to the end of a run of this many ``steps``."""
+
+        def read(step: int) -> HostBatch:
+            batch = self.reader.read(recipe.phase(step, steps).data, step)
+            return _pinned(batch, self.device) if self.device.type == "cuda" else batch
+
         workers = self._default_workers() if recipe.workers is None else recipe.workers
-        loader = DataLoader(
-            _Steps(self.reader, recipe, steps),
-            batch_size=None,
-            sampler=range(start, steps),
-            collate_fn=_unchanged,
-            num_workers=workers,
-            multiprocessing_context="spawn" if workers else None,  # libvips's threads do not survive a fork
-            pin_memory=self.device.type == "cuda",
-        )
-        for step, batch in enumerate(loader, start):
+        for step, batch in enumerate(_read_ahead(read, range(start, steps), workers), start):
             yield self._finish(batch, recipe.phase(step, steps).data)
 
     def _default_workers(self) -> int:
@@ -107,5 +94,25 @@ class Batches:
         return torch.cat([inputs for inputs, _ in pairs]), torch.cat([targets for _, targets in pairs])
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
+def _read_ahead(read: Callable[[int], HostBatch], steps: range, workers: int) -> Iterator[HostBatch]:
+    """Yield each step's batch, while this many threads read the next ones.
+
+    Copying and decoding release the GIL, so threads are enough. Unlike processes, they share the index of the images,
+    and they do not run the user's script again.
+    """
+    if not workers:
+        yield from map(read, steps)
+        return
+    with ThreadPoolExecutor(workers) as pool:
+        pending: deque[Future[HostBatch]] = deque()
+        for step in steps:
+            pending.append(pool.submit(read, step))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def _pinned(batch: HostBatch, device: torch.device) -> HostBatch:
+    """Move the batch's tensors to pinned memory, from which the GPU can fetch them by itself."""
+    with torch.cuda.device(device):
+        return tree_map_only(Tensor, Tensor.pin_memory, batch)

@@ -3,9 +3,9 @@
 import hashlib
 import os
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor
 
 from ...devices import send
 from ...imaging.reading import read_colours
-from ...storage import atomic
 
 _MAPPED_FILES = 16_384  # Linux allows a process 65,530 memory maps
 
@@ -41,34 +40,22 @@ class Squares(NamedTuple):
 
 
 class ImageTable:
-    """The sizes and files of a list of images, as one array in a file.
+    """The sizes and files of a list of images, as one array of ``rows``.
 
-    Every process maps that file, so a worker starts at once and holds no copy, however many images there are.
-    Squares of all images have the same ``channels`` and ``itemsize``, which are the largest in the list.
+    Squares of all images have the same ``channels`` and ``itemsize``, which are the largest in the list. Tables of the
+    same images have the same ``key``.
     """
 
-    def __init__(self, path: Path, channels: int, itemsize: int) -> None:
-        self.path, self.channels, self.itemsize = path, channels, itemsize
-
-    @classmethod
-    def create(cls, entries: Sequence[Entry], folder: Path) -> "ImageTable":
+    def __init__(self, entries: Sequence[Entry]) -> None:
         columns = {name: np.array([getattr(entry, name) for entry in entries]) for name in Entry._fields[1:]}
-        columns["file"] = np.array([os.fsencode(entry.file.absolute()) for entry in entries])
+        columns["file"] = np.array([os.fsencode(entry.file) for entry in entries])
         columns["cumulative_area"] = np.cumsum(columns["height"] * columns["width"])
-        rows = np.zeros(len(entries), np.dtype([(name, x.dtype) for name, x in columns.items()], align=True))
+        self.rows = np.zeros(len(entries), np.dtype([(name, x.dtype) for name, x in columns.items()], align=True))
         for name, column in columns.items():
-            rows[name] = column
-        path = folder / f"table-{hashlib.sha256(rows.tobytes()).hexdigest()[:32]}.npy"
-        with atomic(path) as partial, partial.open("wb") as file:
-            np.save(file, rows)
-        return cls(path, int(columns["channels"].max()), int(columns["itemsize"].max()))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ImageTable, (self.path, self.channels, self.itemsize)
-
-    @cached_property
-    def rows(self) -> np.ndarray:
-        return np.asarray(np.load(self.path, mmap_mode="r"))
+            self.rows[name] = column
+        self.channels, self.itemsize = int(columns["channels"].max()), int(columns["itemsize"].max())
+        self.key = hashlib.sha256(columns["file"].tobytes()).hexdigest()
+        self._mapped = lru_cache(_MAPPED_FILES)(_map_array)
 
     @property
     def area(self) -> int:
@@ -88,10 +75,6 @@ class ImageTable:
         if not row["is_decoded"]:
             return read_colours(Path(os.fsdecode(row["file"])))
         return self._mapped(row["file"], (row["height"], row["width"], row["channels"]), row["itemsize"])
-
-    @cached_property
-    def _mapped(self) -> Any:
-        return lru_cache(_MAPPED_FILES)(_map_array)
 
     def cut(self, squares: Squares) -> Tensor:
         """Return the squares as bytes, shaped (squares, side, side, channels * itemsize)."""

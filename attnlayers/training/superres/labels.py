@@ -66,7 +66,7 @@ class Labels:
         def table(role: str, scale: int) -> ImageTable:
             files = ((self._file(source, role), *self._size(source)) for source in self.sources)
             entries = [Entry(file, True, h * scale, w * scale, self.channels, itemsize=2) for file, h, w in files]
-            return ImageTable.create(entries, self.cache)
+            return ImageTable(entries)
 
         return table("label", self.teacher.scale), table("input", 1)
 

@@ -1,7 +1,6 @@
 """Turning a group's squares into inputs and targets. The same code runs on the CPU and on a GPU."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -22,7 +21,7 @@ class PatchMaker:
     """Makes patches of this many ``channels`` on ``device``, where the ``resident`` tables' images lie already."""
 
     def __init__(
-        self, channels: int, device: torch.device, resident: Mapping[Path, ResidentImages] | None = None
+        self, channels: int, device: torch.device, resident: Mapping[str, ResidentImages] | None = None
     ) -> None:
         self.channels, self.device, self.resident = channels, device, resident or {}
 
@@ -37,8 +36,8 @@ class PatchMaker:
 
     def _floats(self, squares: Squares) -> Tensor:
         table = squares.table
-        if table.path in self.resident:
-            pixels = self.resident[table.path].cut(squares)
+        if table.key in self.resident:
+            pixels = self.resident[table.key].cut(squares)
         else:
             pixels = send(table.cut(squares) if squares.pixels is None else squares.pixels, self.device)
         levels = pixels.view(torch.uint8 if table.itemsize == 1 else torch.uint16)

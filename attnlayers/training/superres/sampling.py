@@ -42,7 +42,7 @@ class Sampler:
     def tables(self) -> list[ImageTable]:
         sources = (source for each in self.sources.values() for source in each)
         tables = (table for source in sources for table in (source.targets, source.inputs) if table is not None)
-        return list({table.path: table for table in tables}.values())
+        return list({table.key: table for table in tables}.values())
 
     def draw(self, settings: Data, step: int, samples: range) -> tuple[int, list[Group]]:
         """Return the step's scale, and the groups for these places in its batch."""

@@ -66,7 +66,7 @@ class Store:
         return np.load(entry.file, mmap_mode="r") if entry.is_decoded else read_colours(path)
 
     def table(self, paths: Iterable[Path]) -> ImageTable:
-        return ImageTable.create([self._entry(path) for path in paths], self.cache)
+        return ImageTable([self._entry(path) for path in paths])
 
     def _entry(self, path: Path) -> Entry:
         image = self.images[path]
