@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from attnlayers.training.recipe import load_recipe
 
@@ -20,6 +21,8 @@ def blocks(language):
 
 @pytest.mark.parametrize("code", blocks("python"))
 def test_python_examples_run(code, tmp_path, monkeypatch):
+    if '"cuda"' in code and not torch.cuda.is_available():
+        pytest.skip("this example needs a CUDA device")
     monkeypatch.chdir(tmp_path)
     exec(code, {})
 

@@ -22,7 +22,7 @@ from .selection import detail
 _CROP_DRAWS = 4
 
 
-class Origin(NamedTuple):
+class InputSource(NamedTuple):
     """What one input is made from."""
 
     path: Path
@@ -40,20 +40,22 @@ class Labels:
         self.teacher, self.channels, self.recipe = teacher, channels, recipe
         self.store, self.cache = images.store, cache
         self.fingerprint = fingerprint(teacher, channels, recipe.mix, recipe.distillation.crop)
-        sources = [Origin(path, None) for path in images.unpaired]
+        sources = [InputSource(path, None) for path in images.unpaired]
         for original, supplied in images.training.items():
             for reduction in recipe.distillation.reductions or [teacher.scale]:
                 is_supplied = reduction in supplied and recipe.mix is None
-                sources.append(Origin(supplied[reduction], None) if is_supplied else Origin(original, reduction))
+                sources.append(
+                    InputSource(supplied[reduction], None) if is_supplied else InputSource(original, reduction)
+                )
         self.sources = [source for source in sources if min(self._size(source)) >= recipe.largest_patch]
         self.too_small = len(sources) - len(self.sources)
         if not self.sources:
             raise ValueError(f"every input for the teacher is smaller than a patch of {recipe.largest_patch} pixels")
 
-    def missing(self) -> Sequence[Origin]:
+    def missing(self) -> Sequence[InputSource]:
         return [source for source in self.sources if not self._file(source, "label").exists()]
 
-    def make(self, source: Origin) -> None:
+    def make(self, source: InputSource) -> None:
         image = self._input(source)
         label = upscale(self.teacher, image, precision="float32")
         for role, pixels in (("input", image), ("label", label)):  # once the label exists, both do
@@ -70,7 +72,7 @@ class Labels:
 
         return table("label", self.teacher.scale), table("input", 1)
 
-    def _input(self, source: Origin) -> Tensor:
+    def _input(self, source: InputSource) -> Tensor:
         """The whole image, or the most detailed of a few crops, reduced."""
         pixels, reduction = self.store.pixels(source.path), source.reduction or 1
         random = np.random.default_rng([int(self.store.images[source.path].digest, 16), reduction])
@@ -80,11 +82,11 @@ class Labels:
         image = with_channels(max(crops, key=lambda crop: float(detail(crop[None]))), self.channels)
         return image if source.reduction is None else degrade_image(image, reduction, self.recipe.mix, random)
 
-    def _size(self, source: Origin) -> tuple[int, int]:
+    def _size(self, source: InputSource) -> tuple[int, int]:
         stored, reduction, crop = self.store.images[source.path], source.reduction or 1, self.recipe.distillation.crop
         height, width = stored.height // reduction, stored.width // reduction
         return (height, width) if crop is None else (min(height, crop), min(width, crop))
 
-    def _file(self, source: Origin, role: str) -> Path:
+    def _file(self, source: InputSource, role: str) -> Path:
         key = f"{self.fingerprint} {self.store.images[source.path].digest} {source.reduction}"
         return self.cache / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}-{role}.npy"
