@@ -43,8 +43,8 @@ CATALOGUE = {
     ),
     "mlaan-x4-real": Entry(
         Bundled("mlaan-x4-real"),
-        "489ce2cce665c5b1cb534ca5114ec6cbce25b1d598550283bcc087ea5c5eae67",
-        4, 748_336, "CC BY-SA 4.0", degradation="real pictures", measured=_sets(31.41, 28.31),
+        "3f83de3f3bd713ef27abdfc953ce4a3a9f4c8a9eea20be76838595cc56d629e2",
+        4, 748_336, "CC BY-SA 4.0", degradation="real pictures", measured=_sets(31.50, 28.34),
     ),
     "mlaan-x2-real": Entry(
         Bundled("mlaan-x2-real"),
@@ -58,8 +58,8 @@ CATALOGUE = {
     ),
     "mlaan-x3": Entry(
         Bundled("mlaan-x3"),
-        "2041972e9cac1cefbccd7bb6927aff7a60816bcc8a9bfcd75c58cb90eaa718e6",
-        3, 736_219, "CC BY-SA 4.0", measured=_sets(34.09, 30.23),
+        "ecb08ef000115f8bb6ba6e3b2d9b358314b37882b79b3aff156eafae5d2c5e78",
+        3, 736_219, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(34.24, 30.28),
     ),
     "hat-s-x4": Entry(
         HubFile(*_SINGH, "HAT/HAT-S_SRx4.pth"),
