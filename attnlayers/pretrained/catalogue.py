@@ -59,7 +59,7 @@ CATALOGUE = {
     "mlaan-x3": Entry(
         Bundled("mlaan-x3"),
         "ecb08ef000115f8bb6ba6e3b2d9b358314b37882b79b3aff156eafae5d2c5e78",
-        3, 736_219, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(34.24, 30.28),
+        3, 736_219, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(34.24, 30.29),
     ),
     "hat-s-x4": Entry(
         HubFile(*_SINGH, "HAT/HAT-S_SRx4.pth"),
