@@ -53,8 +53,8 @@ CATALOGUE = {
     ),
     "mlaan-x2": Entry(
         Bundled("mlaan-x2"),
-        "537cbbec2231005701893117f4a7302b8d2c66c6211e61385a9e06386c47023d",
-        2, 727_564, "CC BY-SA 4.0", measured=_sets(37.65, 33.56),
+        "2c0168a9965feae36fef6807e648c9dad176c57bd1ac7fd7121af4b0d008319b",
+        2, 727_564, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(37.86, 33.53),
     ),
     "mlaan-x3": Entry(
         Bundled("mlaan-x3"),
