@@ -55,6 +55,12 @@ def quantise(image: Tensor, peak: int = 255) -> Tensor:
     return (image.clamp(0, 1) * peak + 0.5).floor() / peak
 
 
+def mirrored(positions: Tensor, length: Tensor | int) -> Tensor:
+    """Map positions beyond an axis of this length back onto it, so that the pixel at each edge repeats."""
+    folded = positions % (2 * length)
+    return torch.minimum(folded, 2 * length - 1 - folded)
+
+
 def _resize_rows(image: Tensor, target: int) -> Tensor:
     source = image.shape[-2]
     if source == target:
@@ -64,8 +70,7 @@ def _resize_rows(image: Tensor, target: int) -> Tensor:
     taps = (centres - 2 * widen).ceil()[:, None] + torch.arange(math.ceil(4 * widen))
     weights = _cubic((taps - centres[:, None]) / widen)
     weights = (weights / weights.sum(1, keepdim=True)).to(image)
-    folded = taps.long() % (2 * source)
-    rows = torch.minimum(folded, 2 * source - 1 - folded).to(image.device)
+    rows = mirrored(taps.long(), source).to(image.device)
     table = image.movedim(-2, 0)  # each output row is a weighted bag of input rows
     out = F.embedding_bag(rows, table.reshape(source, -1).contiguous(), per_sample_weights=weights, mode="sum")
     return out.reshape(target, *table.shape[1:]).movedim(0, -2)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...devices import send
+from ...imaging.bicubic import mirrored
 from ...imaging.reading import read_colours
 
 _MAPPED_FILES = 16_384  # Linux allows a process 65,530 memory maps
@@ -122,9 +123,4 @@ class ResidentImages:
         places = np.stack([self.starts[squares.image], chosen["height"], chosen["width"], squares.top, squares.left])
         start, height, width, top, left = send(places, device)[:, :, None, None]
         steps = torch.arange(squares.side, device=device)
-        return self.pixels[start + _mirrored(top + steps[:, None], height) * width + _mirrored(left + steps, width)]
-
-
-def _mirrored(positions: Tensor, length: Tensor) -> Tensor:
-    folded = positions % (2 * length)
-    return torch.minimum(folded, 2 * length - 1 - folded)
+        return self.pixels[start + mirrored(top + steps[:, None], height) * width + mirrored(left + steps, width)]
