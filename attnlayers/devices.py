@@ -88,8 +88,36 @@ _SWITCHES: tuple[Any, ...] = (
     torch.backends.cudnn.conv,  # type: ignore[attr-defined]
     torch.backends.cudnn.rnn,
 )
-_lock = threading.Lock()
-_requests: list[_Flags] = []  # the flags as the user had them, and then those of each open block
+
+
+class _OpenBlocks:
+    """The `float32_precision` blocks that are open in all threads, and the flags that the first of them replaced."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.wanted: list[_Flags] = []
+        self.users_flags = _EXACT
+
+    def open(self, flags: _Flags) -> None:
+        with self.lock:
+            if not self.wanted:
+                self.users_flags = _Flags(*(switch.fp32_precision for switch in _SWITCHES))
+            self.wanted.append(flags)
+            self._apply()
+
+    def close(self, flags: _Flags) -> None:
+        with self.lock:
+            self.wanted.remove(flags)
+            self._apply()
+
+    def _apply(self) -> None:
+        if self.wanted:
+            _set_flags(_EXACT if _EXACT in self.wanted else _TF32)
+        else:
+            _set_flags(self.users_flags)
+
+
+_blocks = _OpenBlocks()
 
 
 @contextmanager
@@ -99,21 +127,12 @@ def float32_precision(*, tf32: bool) -> Iterator[None]:
     By default, PyTorch rounds the factors of float32 convolutions on a GPU to 10 bits. The flags belong to the whole
     process, so where blocks of several threads overlap, one that forbids TF32 wins.
     """
-    wanted = _TF32 if tf32 else _EXACT
-    with _lock:
-        if not _requests:
-            _requests.append(_Flags(*(switch.fp32_precision for switch in _SWITCHES)))
-        _requests.append(wanted)
-        _set_flags(_EXACT if _EXACT in _requests[1:] else _TF32)
+    flags = _TF32 if tf32 else _EXACT
+    _blocks.open(flags)
     try:
         yield
     finally:
-        with _lock:
-            del _requests[_requests.index(wanted, 1)]
-            if len(_requests) == 1:
-                _set_flags(_requests.pop())
-            else:
-                _set_flags(_EXACT if _EXACT in _requests[1:] else _TF32)
+        _blocks.close(flags)
 
 
 def _set_flags(flags: _Flags) -> None:
