@@ -50,7 +50,7 @@ def fetch(folder: Path, part: str, url: str) -> None:
                 path.write_bytes(content)
             if not missing:
                 return
-    raise OSError(f"the archive lacks {len(missing)} files, such as {next(iter(missing.values()))[0].name}")
+    raise OSError(f"the archive lacks {len(missing)} of the files, such as {next(iter(missing.values()))[0].name}")
 
 
 def _sha256(content: bytes) -> str:

@@ -23,7 +23,7 @@ def test_files_are_found_by_their_content_and_a_gap_is_an_error(data, tmp_path, 
                 archive.add(data / part, f"repository/elsewhere-{index}")
 
     serve("formats/pngsuite")
-    with pytest.raises(SystemExit, match=r"cannot fetch weights/carn_m.pth .* lacks 1 files"):
+    with pytest.raises(SystemExit, match=r"cannot fetch weights/carn_m.pth .* lacks 1 of the files"):
         script.main()
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["formats"]
     serve("weights/carn_m.pth")

@@ -8,6 +8,7 @@ from os.path import commonpath
 from pathlib import Path
 from typing import NamedTuple
 
+from ..wording import counted
 from .files import FORMAT_NAMES, find_files, find_images, is_image
 from .pairing import INPUT_WORDS, ORIGINAL_WORDS, Matches, MatchSearch, Series
 
@@ -58,16 +59,16 @@ class ImageSet:
     def describe(self, made_by: str) -> list[str]:
         """What was found, where the inputs come from, and what was left out."""
         inputs = [path for path in self.supplied.values() if path]
-        sources = [f"{len(inputs)} inputs from {self._places(inputs)}"] if inputs else []
+        sources = [f"{counted(len(inputs), 'input')} from {self._places(inputs)}"] if inputs else []
         if len(inputs) < len(self.supplied):
-            sources.append(f"{len(self.supplied) - len(inputs)} inputs made by {made_by}")
-        lines = [
-            f"{self.folder}: {len(self.supplied)} originals in {self._places(self.supplied)}; {'; '.join(sources)}"
-        ]
+            sources.append(f"{counted(len(self.supplied) - len(inputs), 'input')} made by {made_by}")
+        originals = f"{counted(len(self.supplied), 'original')} in {self._places(self.supplied)}"
+        lines = [f"{self.folder}: {'; '.join([originals, *sources])}"]
         if images := [path for path in self.left_out if is_image(path)]:
-            lines.append(f"Left out {len(images)} images that are no part of these pairs: {self._names(images)}")
+            lines.append(f"Left out {counted(len(images), 'image')} outside these pairs: {self._names(images)}")
         if others := [path for path in self.left_out if not is_image(path)]:
-            lines.append(f"Left out {len(others)} files that are none of {FORMAT_NAMES}: {self._names(others)}")
+            files = counted(len(others), "file")
+            lines.append(f"Left out {files} in none of the formats {FORMAT_NAMES}: {self._names(others)}")
         return lines
 
     def _places(self, files: Iterable[Path]) -> str:

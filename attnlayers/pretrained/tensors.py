@@ -8,6 +8,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from ..wording import counted
+
 
 def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """A file's tensors and its metadata."""
@@ -34,7 +36,8 @@ def check_tensors(source: object, found: Mapping[str, Tensor], expected: Mapping
         ("missing", [key for key in expected if key not in found]),
     ):
         if keys:
-            raise ValueError(f"{source}: does not fit the network: {len(keys)} {problem} tensors, such as {keys[0]!r}")
+            tensors = counted(len(keys), f"{problem} tensor")
+            raise ValueError(f"{source}: does not fit the network: {tensors}, such as {keys[0]!r}")
     for key, value in found.items():
         if value.shape != expected[key].shape:
             shapes = f"{tuple(value.shape)}, not {tuple(expected[key].shape)}"

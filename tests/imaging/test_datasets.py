@@ -92,6 +92,7 @@ def test_a_stray_thumbnail_is_left_out_and_named(tmp_path):
     result = run("eval", "bicubic", tmp_path, "--json")
     assert len(json.loads(result.out)["sets"][0]["images"]) == 6
     assert all(words in result.err for words in ("6 inputs made by MATLAB's bicubic", "cover.png", "phone.heic"))
+    assert all(words in result.err for words in ("Left out 1 image outside", "Left out 1 file in"))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from accelerate.utils import broadcast_object_list
 from ...models.adapter import as_image_model
 from ...models.image_model import ImageModel
 from ...pretrained.loading import from_pretrained
+from ...wording import counted
 from ..progress import Reporter
 from ..schemas import SuperresRecipe
 from .images import Images
@@ -47,7 +48,7 @@ def check_images(images: Images, recipe: SuperresRecipe, accelerator: Accelerato
     apart = (
         "which also validate" if images.held_out is images.training else f"and {len(images.held_out)} to validate on"
     )
-    reporter.say(f"Checking {len(images.training)} images to train on, {apart}")
+    reporter.say(f"Checking {counted(len(images.training), 'image')} to train on, {apart}")
     with accelerator.main_process_first():
         skipped = images.check(recipe.largest_patch, recipe.data.skip_small)
         if images.problems:
@@ -56,15 +57,15 @@ def check_images(images: Images, recipe: SuperresRecipe, accelerator: Accelerato
                 reporter.say(problem)
             raise ValueError(f"{last} (and the {len(others)} above)" if others else last)
     if skipped:
-        reporter.say(f"Skipping {skipped} images that are too small")
+        reporter.say(f"Skipping {counted(skipped, 'image')} smaller than a patch")
 
 
 def make_labels(labels: Labels, accelerator: Accelerator, device: torch.device, reporter: Reporter) -> None:
     """Have the teacher label what it has not labelled yet. The processes share the work."""
     if labels.too_small:
-        reporter.say(f"Skipping {labels.too_small} inputs for the teacher that are smaller than a patch")
+        reporter.say(f"Skipping {counted(labels.too_small, 'input')} for the teacher, smaller than a patch")
     missing = broadcast_object_list([labels.missing()])[0]
-    reporter.say(f"The teacher labels {len(labels.sources)} inputs, of which {len(missing)} are left to do")
+    reporter.say(f"The teacher labels {counted(len(labels.sources), 'input')}, with {len(missing)} left to do")
     labels.teacher.to(device)
     for source in reporter.track(missing[accelerator.process_index :: accelerator.num_processes], "labelling"):
         labels.make(source)

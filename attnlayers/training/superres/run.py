@@ -23,6 +23,7 @@ from ...models.image_model import ImageModel, degradation_of, set_degradation
 from ...pretrained.saved import WEIGHTS, config_of, empty_model, fill, is_registered, save_pretrained
 from ...pretrained.tensors import read_safetensors, write_safetensors
 from ...storage import atomic
+from ...wording import counted
 from ..checkpoint import CHECKPOINT, Record, ValidationPoint
 from ..run import Run, describe_precision
 from ..schemas import Phase, SuperresRecipe
@@ -166,7 +167,7 @@ class SuperresRun(Run[SuperresRecipe]):
             how += f", in {self.accelerator.num_processes} processes"
         if self.learner.is_compiled:
             how += ", compiled"
-        self.reporter.say(f"{self.record.steps} steps {how}, with {losses}")
+        self.reporter.say(f"{counted(self.record.steps, 'step')} {how}, with {losses}")
 
     def _steps_within(self, seconds: float, batches: Batches) -> int:
         """Time a few steps of each phase, undo them, and count how many fit."""

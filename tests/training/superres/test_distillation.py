@@ -54,7 +54,7 @@ def test_inputs_without_an_original_are_labelled_as_they_are(images, tmp_path, t
     write(tmp_path / "loose/flat.png", noise(100, 100) * 0 + 51)
     write(tmp_path / "loose/tiny.png", noise(2, 2))
     result = run(*command(images, tmp_path / "run", teacher), "--unpaired", tmp_path / "loose")
-    assert ("labels 4 inputs" in result.err, "Skipping 1 inputs" in result.err) == (True, True)
+    assert ("labels 4 inputs" in result.err, "Skipping 1 input for" in result.err) == (True, True)
     flat = [target for image, target in patches if (image == 0.2).all()]
     assert_close(flat[0], torch.full_like(flat[0], 0.3), rtol=0, atol=1e-4)
 
