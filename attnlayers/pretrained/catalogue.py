@@ -38,8 +38,8 @@ _CARN_M = (
 CATALOGUE = {
     "mlaan-x4": Entry(
         Bundled("mlaan-x4"),
-        "c9cfdc7e43bc98cbdfc9ec7160aa1cc9121cd190012431e66c1c3a6020fcc651",
-        4, 748_336, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(32.08, 28.56),
+        "2511f053076780811ba9369d0520957ac8723bfbb8d40f999c87210635f69f67",
+        4, 748_336, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(32.12, 28.58),
     ),
     "mlaan-x4-real": Entry(
         Bundled("mlaan-x4-real"),
