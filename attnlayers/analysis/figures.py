@@ -51,7 +51,7 @@ def draw_attribution(image: Tensor, output: Tensor, result: Attribution) -> Figu
 
 
 def draw_cka(matrix: Tensor) -> Figure:
-    figure = Figure(figsize=(4.8, 4), layout="constrained")
+    figure = Figure(figsize=(4.8, 4), layout="compressed")
     axes, ends = figure.subplots(), (0.5, len(matrix) + 0.5)
     figure.colorbar(
         axes.imshow(matrix.numpy(), "magma", vmax=1, origin="lower", extent=(*ends, *ends)), label="linear CKA"
