@@ -43,8 +43,8 @@ CATALOGUE = {
     ),
     "mlaan-x4-real": Entry(
         Bundled("mlaan-x4-real"),
-        "3f83de3f3bd713ef27abdfc953ce4a3a9f4c8a9eea20be76838595cc56d629e2",
-        4, 748_336, "CC BY-SA 4.0", degradation="real pictures", measured=_sets(31.50, 28.34),
+        "bdc55d15fd39e3692a8a77e4ae3dff380d7117f5d52544f1f78b6cdb7ba226ab",
+        4, 748_336, "CC BY-SA 4.0", degradation="real pictures", measured=_sets(31.55, 28.34),
     ),
     "mlaan-x2-real": Entry(
         Bundled("mlaan-x2-real"),
@@ -58,8 +58,8 @@ CATALOGUE = {
     ),
     "mlaan-x3": Entry(
         Bundled("mlaan-x3"),
-        "ecb08ef000115f8bb6ba6e3b2d9b358314b37882b79b3aff156eafae5d2c5e78",
-        3, 736_219, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(34.24, 30.29),
+        "c6a04af1698adee25bee53ca5c7745fa18452bcf7b46974190f57c7c6494ba66",
+        3, 736_219, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(34.30, 30.31),
     ),
     "hat-s-x4": Entry(
         HubFile(*_SINGH, "HAT/HAT-S_SRx4.pth"),
