@@ -48,8 +48,8 @@ CATALOGUE = {
     ),
     "mlaan-x2-real": Entry(
         Bundled("mlaan-x2-real"),
-        "3c19fa692f4d52c3bf7faaeab303ba74fac93ba6d7620edb4211987ef78c3de5",
-        2, 727_564, "CC BY-SA 4.0", degradation="real pictures", measured=_sets(36.48, 33.16),
+        "3b48ffbaa7d879759f2daed6b866421441e6ea334304656f8ae6a5133b697f67",
+        2, 727_564, "CC BY-SA 4.0", degradation="real pictures", measured=_sets(36.58, 33.23),
     ),
     "mlaan-x2": Entry(
         Bundled("mlaan-x2"),
