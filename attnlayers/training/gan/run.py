@@ -18,6 +18,7 @@ from ...models.lagan import LAGAN
 from ...models.registry import create_model
 from ...pretrained.saved import config_of, empty_model, fill, save_pretrained
 from ...storage import sha256
+from ...wording import counted
 from ..checkpoint import CHECKPOINT, Record, ValidationPoint
 from ..run import Run, describe_precision, training_precision
 from ..schemas import GanRecipe
@@ -40,7 +41,8 @@ class GanRun(Run[GanRecipe]):
         with self.owning(*self.out.glob("stage-*")):
             sizes = ", ".join(f"{each.shape[3]}x{each.shape[2]}" for each in self.pyramid)
             precision = describe_precision(torch.float32, self.device)
-            self.reporter.say(f"{self.record.steps} steps in {precision} on {self.device}, in stages of {sizes}")
+            steps = counted(self.record.steps, "step")
+            self.reporter.say(f"{steps} in {precision} on {self.device}, in stages of {sizes}")
             if self.device.type == "cuda":
                 self.reporter.say("The GAN uses neither bf16 nor compilation, because of its gradient penalty")
             self.reporter.start(self.record, self.out)
