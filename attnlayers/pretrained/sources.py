@@ -1,11 +1,15 @@
 """Where catalogue weights live. Each source gives a local path, whose SHA-256 it has checked."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.request import urlopen
 
-from ..storage import sha256
+from ..storage import atomic, sha256
+
+SILENCE_SECONDS = 30  # how long a server may send nothing before its download is given up
 
 
 @dataclass(frozen=True)
@@ -76,13 +80,17 @@ class WebFile:
         return "/".join(self.url.split("/")[2:5])
 
     def fetch(self, expected: str) -> Path:
-        from torch.hub import download_url_to_file, get_dir
+        from torch.hub import get_dir
 
         path = Path(get_dir()) / "attnlayers" / f"{expected[:16]}-{self.url.rpartition('/')[2]}"
         if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with hub_errors(f"cannot download {self.url}"):
-                download_url_to_file(self.url, str(path), progress=False)
+            with (
+                hub_errors(f"cannot download {self.url}"),
+                urlopen(self.url, timeout=SILENCE_SECONDS) as response,
+                atomic(path) as partial,
+                partial.open("wb") as file,
+            ):
+                shutil.copyfileobj(response, file)
         _check_download(path, expected, self)
         return path
 

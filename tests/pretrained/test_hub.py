@@ -1,6 +1,7 @@
 """Downloading and publishing, with the real clients and a server on loopback."""
 
 import hashlib
+import socket
 from dataclasses import replace
 
 import pytest
@@ -58,6 +59,16 @@ def test_a_failed_download_is_one_line(mirror):
     mirror.files.clear()
     with pytest.raises(OSError, match=r"^cannot download .*HAT-S_SRx4\.pth.*\Z"):
         al.from_pretrained("hat-s-x4")
+
+
+def test_a_silent_server_is_given_up(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("attnlayers.pretrained.sources.SILENCE_SECONDS", 0.1)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        pytest.raises(OSError, match=r"cannot download .*timed out"),
+    ):
+        WebFile(f"http://127.0.0.1:{silent.getsockname()[1]}/weights.pth").fetch("0" * 64)
+    assert not [path for path in (tmp_path / "torch").rglob("*") if path.is_file()]
 
 
 def test_the_carn_entries_pin_the_official_file(data, monkeypatch):
