@@ -38,8 +38,8 @@ _CARN_M = (
 CATALOGUE = {
     "mlaan-x4": Entry(
         Bundled("mlaan-x4"),
-        "2511f053076780811ba9369d0520957ac8723bfbb8d40f999c87210635f69f67",
-        4, 748_336, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(32.12, 28.58),
+        "3cbac79b231757676822e0a75838d1b5a6900ffaf8c061b4ce10b916389a8405",
+        4, 748_336, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(32.16, 28.60),
     ),
     "mlaan-x4-real": Entry(
         Bundled("mlaan-x4-real"),
