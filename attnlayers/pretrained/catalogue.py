@@ -53,13 +53,13 @@ CATALOGUE = {
     ),
     "mlaan-x2": Entry(
         Bundled("mlaan-x2"),
-        "2c0168a9965feae36fef6807e648c9dad176c57bd1ac7fd7121af4b0d008319b",
-        2, 727_564, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(37.86, 33.53),
+        "80d7c2d0daf516b27e3e9c41d116d6ec8e3dc35774e6030eafe5ba63cd0c472e",
+        2, 727_564, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(37.90, 33.52),
     ),
     "mlaan-x3": Entry(
         Bundled("mlaan-x3"),
-        "c6a04af1698adee25bee53ca5c7745fa18452bcf7b46974190f57c7c6494ba66",
-        3, 736_219, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(34.30, 30.31),
+        "4028cd225adb08328911fb4a234ae10e77fa4fc23d20faf376790a27e2a8ab8a",
+        3, 736_219, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(34.33, 30.32),
     ),
     "hat-s-x4": Entry(
         HubFile(*_SINGH, "HAT/HAT-S_SRx4.pth"),
