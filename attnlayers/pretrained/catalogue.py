@@ -59,7 +59,7 @@ CATALOGUE = {
     "mlaan-x3": Entry(
         Bundled("mlaan-x3"),
         "4028cd225adb08328911fb4a234ae10e77fa4fc23d20faf376790a27e2a8ab8a",
-        3, 736_219, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(34.33, 30.32),
+        3, 736_219, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(34.33, 30.33),
     ),
     "hat-s-x4": Entry(
         HubFile(*_SINGH, "HAT/HAT-S_SRx4.pth"),
