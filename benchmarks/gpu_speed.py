@@ -38,6 +38,8 @@ def contenders(device: str) -> list[Contender]:
     ways = [("spandrel", None), ("sdpa", None), ("spandrel", compiler), ("sdpa", compiler)]
     if device == "cuda" or interpreter_obstacle() is None:
         ways.append(("triton", None))
+    if device == "cuda":
+        ways.append(("triton", compiler))
     return [
         replace(task, side=side, compiler=compiler, bf16=device == "cuda")
         for side, compiler in ways

@@ -8,8 +8,20 @@ the whole batch. Categories are treated as tiles of a 1 x (H W) map, whose token
 Tuples are unpacked by name where they are used: ``geometry`` in `_locate`, and its result in `_scores`.
 """
 
+import math
+
 import triton
 import triton.language as tl
+
+WIDEST_LOAD = 16  # bytes
+
+
+def alignment(head_bytes):
+    """Return the number that the address of every head must be a multiple of."""
+    return math.gcd(head_bytes, WIDEST_LOAD)
+
+
+_alignment = triton.constexpr_function(alignment)
 
 
 @triton.jit
@@ -46,7 +58,10 @@ def _cells(pointer, located, stride, head, D: tl.constexpr, BLOCK_D: tl.constexp
     """Return the addresses of one head's channels at the located tokens, and the mask of those that exist."""
     tokens, in_map, _exists, _rows, _columns = located
     channels = tl.arange(0, BLOCK_D)
-    return pointer + tokens[:, None] * stride + head * D + channels[None, :], in_map[:, None] & (channels[None, :] < D)
+    # The caller aligns every head. Knowing that, the compiler loads several channels at once.
+    head_bytes: tl.constexpr = D * pointer.dtype.element_ty.primitive_bitwidth // 8
+    starts = tl.multiple_of(pointer + tokens * stride + head * D, _alignment(head_bytes))
+    return starts[:, None] + channels[None, :], in_map[:, None] & (channels[None, :] < D)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from triton import cdiv, next_power_of_2
+from triton.language import constexpr
 
 from ...neighbourhoods import Categories, Neighbourhood, Overlapping
 from ...tracing import is_transforming
@@ -15,6 +16,7 @@ from . import kernels
 
 MAX_HEAD_WIDTH = 128
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+_constant = int if _INTERPRETED else constexpr  # the interpreter cannot mix constants in a tuple with tensors
 _TABLE_SPLITS = 16  # the groups are shared among this many programs for each block of the table's gradient
 
 
@@ -67,8 +69,14 @@ class _Launch:
         self.groups = batch * down * across
         self.query_blocks = cdiv(tall * wide, block)
         self.key_blocks = cdiv((tall + 2 * reach) * (wide + 2 * reach), block)
-        self.arguments = ((*geometry, down, across), tuple(x.stride(0) for x in self.maps), self.heads, scale)
-        self.constants = {"ZERO_KEYS": zero_keys, "D": depth, "BLOCK_D": block_d, "BLOCK": block, "num_stages": 2}
+        # As constants, a tile's sides make the kernels' divisions cheap. A side that spans the map stays a variable,
+        # or every size of image would be compiled anew.
+        sides = (side if side == length else _constant(side) for side, length in ((tall, height), (wide, width)))
+        grid = (height, width, *sides, top, left, _constant(reach), down, across)
+        self.arguments = (grid, tuple(x.stride(0) for x in self.maps), self.heads, scale)
+        # One stage is faster than two in the backward pass. With two, Triton 3.6 also miscompiles an index of
+        # backward_keys for float32 windows of 12, which then reads out of bounds.
+        self.constants = {"ZERO_KEYS": zero_keys, "D": depth, "BLOCK_D": block_d, "BLOCK": block, "num_stages": 1}
 
     def __call__(self, kernel: Any, programs: int, *arguments: Any, splits: int = 1) -> None:
         if self.groups:
@@ -77,9 +85,11 @@ class _Launch:
 
 
 def _by_token(x: Tensor) -> Tensor:
-    """(tokens, channels): a view, for any slice of channels of a channels-last map."""
+    """Return (tokens, channels) with aligned heads. For a slice of a channels-last map's heads, this is a view."""
+    alignment = kernels.alignment(x.shape[-1] * x.itemsize)
     x = x.flatten(3).flatten(0, 2)
-    return x if x.stride(1) == 1 else x.contiguous()
+    is_aligned = x.data_ptr() % alignment == 0 and x.stride(0) * x.itemsize % alignment == 0
+    return x if is_aligned and x.stride(1) == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
 @torch.library.custom_op("attnlayers::triton_attention", mutates_args=())
@@ -114,7 +124,7 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     launch = _Launch((q, k, v), geometry, zero_keys, scale)
     delta = (dout.float() * out).sum(-1).contiguous()
-    inputs = ((*launch.maps, dout.contiguous(), lse, delta), table, order)
+    inputs = ((*launch.maps, _by_token(dout).contiguous(), lse, delta), table, order)
     dq, dk, dv, dtable = _empty_gradients(dout, out, lse, q, k, v, table)
     if zero_keys or order is not None:  # summed by atomics
         dk, dv = (torch.zeros_like(dq, dtype=torch.float32) for _ in range(2))
