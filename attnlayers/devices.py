@@ -62,8 +62,13 @@ def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """Copy host values to the device, without waiting for the work that is queued there."""
     tensor = torch.as_tensor(values)
     if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
+        return pinned(tensor).to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def pinned(tensor: Tensor) -> Tensor:
+    """Put a tensor where a GPU can fetch it by itself. One with gaps would go through ordinary memory, and wait."""
+    return tensor.contiguous().pin_memory()
 
 
 def synchronise(device: torch.device) -> None:

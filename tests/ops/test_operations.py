@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 import attnlayers as al
 from attnlayers import ops
+from attnlayers.ops import additive
+from attnlayers.ops.backends import eager
 
 from ..helpers import assert_near, gradients
 from ..native.libraries import NAMES, load, running_on
@@ -135,3 +137,15 @@ def test_the_shift(backend, height, width, channels, layout):
         check(
             ops.shift_channels, oracle.shift_channels, [torch.randn(2, height, width, channels)], torch.float32, layout
         )
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("shape", [(2, 4, 5, 16), (1, 1, 1, 7), (1, 3, 2, 4)])
+def test_the_shift_for_a_gpus_compiler_is_the_same(shape, reverse):
+    x = torch.randn(shape)
+    assert eager._gathered_shift(x, reverse).equal(eager._shift(x, reverse))
+
+
+def test_the_heads_maps_as_one_product_for_a_gpu_are_the_same():
+    arguments = torch.randn(2, 3, 4, 8, 5), torch.randn(8, 5, 5), torch.randn(8, 5)
+    torch.testing.assert_close(additive._as_one_product(*arguments), ops.headwise_linear(*arguments))

@@ -46,12 +46,23 @@ def _shift(x: Tensor, reverse: bool) -> Tensor:
     return out
 
 
+def _gathered_shift(x: Tensor, reverse: bool) -> Tensor:
+    """The shift as one lookup, which a GPU's compiler fuses into its neighbours. `_shift` becomes several kernels."""
+    rows, columns, channels = (torch.arange(length, device=x.device) for length in x.shape[1:])
+    group, step = x.shape[-1] // 5, -1 if reverse else 1
+    left, right, up, down = (((channels >= n * group) & (channels < (n + 1) * group)).int() for n in range(4))
+    rows, columns = rows[:, None, None] + step * (up - down), columns[:, None] + step * (left - right)
+    nearest_rows, nearest_columns = rows.clamp(0, x.shape[1] - 1), columns.clamp(0, x.shape[2] - 1)
+    is_inside = (rows == nearest_rows) & (columns == nearest_columns)
+    return torch.where(is_inside, x[:, nearest_rows, nearest_columns, channels], 0)
+
+
 class _Shift(torch.autograd.Function):
     """The shift's transpose is the reverse shift, far cheaper than autograd's way back through slices."""
 
     @staticmethod
     def forward(x: Tensor, reverse: bool) -> Tensor:
-        return _shift(x, reverse)
+        return _gathered_shift(x, reverse) if torch.compiler.is_compiling() else _shift(x, reverse)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, bool], output: Tensor) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ...devices import CPU, float32_precision, free_memory, has_own_memory, send
+from ...devices import CPU, float32_precision, free_memory, has_own_memory, pinned, send
 from ..schemas import Data, SuperresRecipe
 from .image_table import ResidentImages, Squares
 from .patches import PatchMaker
@@ -115,4 +115,4 @@ def _read_ahead(read: Callable[[int], HostBatch], steps: range, workers: int) ->
 def _pinned(batch: HostBatch, device: torch.device) -> HostBatch:
     """Move the batch's tensors to pinned memory, from which the GPU can fetch them by itself."""
     with torch.cuda.device(device):
-        return tree_map_only(Tensor, Tensor.pin_memory, batch)
+        return tree_map_only(Tensor, pinned, batch)

@@ -59,6 +59,7 @@ class SuperresLearner:
         batch = math.ceil(data.batch / self.accelerator.num_processes / self.recipe.accumulate)
         inputs = torch.rand(batch, self.network.in_chans, data.patch, data.patch, device=self.device)
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        self._begin_graphs()
         try:
             with training_precision(self.device), compiler_settings():
                 self._forward(self.network, inputs, self.network.scale).mean().backward()
@@ -67,14 +68,17 @@ class SuperresLearner:
             for buffer, before in buffers:
                 buffer.copy_(before)
 
+    def _begin_graphs(self) -> None:
+        if self.recipe.compile == "cuda-graphs":
+            torch.compiler.cudagraph_mark_step_begin()
+
     def step(self, inputs: Tensor, targets: Tensor, weights: Mapping[str, float], step: int, rate: float) -> Tensor:
         """Learn from one batch, and return its loss. Nothing here waits for the device.
 
         ``weights`` are those of the losses, and ``rate`` is a factor on the recipe's learning rate.
         """
         seed_step(self.recipe.seed, step, self.accelerator.process_index)
-        if self.recipe.compile == "cuda-graphs":
-            torch.compiler.cudagraph_mark_step_begin()
+        self._begin_graphs()
         adversary = self.adversary if "adversarial" in weights else None
         with training_precision(self.device), compiler_settings():
             loss = self._accumulate_gradients(inputs, targets, weights, adversary)
