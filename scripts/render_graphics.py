@@ -44,6 +44,10 @@ class Canvas:
         red, green, blue = colorsys.hls_to_rgb(self.chance.random(), 1 - depth if light else depth, saturation)
         return round(255 * red), round(255 * green), round(255 * blue)
 
+    def vivid_colour(self) -> Colour:
+        red, green, blue = colorsys.hsv_to_rgb(self.chance.random(), self.between(0.7, 1), self.between(0.6, 1))
+        return round(255 * red), round(255 * green), round(255 * blue)
+
     def panel(self, box: Box, fill: Colour, outline: Colour | None = None, radius: float = 0) -> None:
         corners = [round(x) * OVERSAMPLING for x in box]
         width = self.chance.choice([2, 4, 4, 4, 8]) * OVERSAMPLING
@@ -91,7 +95,7 @@ class Canvas:
 
 
 def draw_text(canvas: Canvas) -> None:
-    """Paragraphs in several fonts, sizes and colours."""
+    """Paragraphs in several fonts, sizes and colours, between vivid bars whose colour must not leak into them."""
     top = 0.0
     while top < SIDE:
         light, size = canvas.chance.random() < 0.7, canvas.between(24, 72)
@@ -99,6 +103,10 @@ def draw_text(canvas: Canvas) -> None:
         canvas.panel(box, canvas.colour(light))
         canvas.text(box, canvas.colour(not light), size)
         top = box[3]
+    for _ in range(canvas.chance.randint(0, 3)):
+        start = canvas.chance.uniform(0, SIDE)
+        end = start + canvas.between(12, 120)
+        canvas.panel(canvas.chance.choice([(start, 0, end, SIDE), (0, start, SIDE, end)]), canvas.vivid_colour())
 
 
 def draw_interface(canvas: Canvas) -> None:
@@ -158,7 +166,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path, help="a new folder for the images")
     parser.add_argument("--fonts", type=Path, required=True, help="a folder of TrueType or OpenType fonts")
-    parser.add_argument("--count", type=int, default=20, help="the number of images of each kind")
+    parser.add_argument("--count", type=int, default=25, help="the number of images of each kind")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     fonts = font_families(arguments.fonts)

@@ -10,7 +10,7 @@ from msgspec import Meta
 from .degradation_schemas import DEGRADATIONS, Jpeg, Noise, RealMix
 from .schema_types import BelowOne, Count, Fraction, Positive, Seed, Table, Weight
 
-LossName = Literal["l1", "l2", "charbonnier", "fourier", "perceptual", "adversarial"]
+LossName = Literal["l1", "l2", "charbonnier", "fourier", "chroma", "perceptual", "adversarial"]
 Loss = LossName | dict[LossName, Weight]
 # These change only the rounding, so they may differ when a run is resumed.
 MACHINE_KEYS = ("precision", "compile", "checkpointing", "accumulate", "workers")
@@ -22,6 +22,8 @@ class Data(Table, frozen=True):
     draws: Count = 1
     prefer: Literal["detail", "edges"] = "detail"
     permute_colours: bool = False
+    grey: Fraction = 0.0
+    flat: Fraction = 0.0
     degradation: Literal["bicubic", "real", "noise", "jpeg"] | None = None  # left open, the run settles it
     scales: tuple[Count, ...] = ()
     skip_small: bool = False

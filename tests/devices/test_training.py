@@ -76,7 +76,7 @@ def test_a_few_graphs_serve_all_blocks(compiler, name, settings, blocks, graphs,
 @pytest.mark.parametrize("optimizer", ["adam", "muon"])
 @pytest.mark.parametrize("name", ["mlaan-x2", "hat-x2", "atd-x2", "carn-x2"])
 def test_a_step_never_waits_for_the_device(name, optimizer, untrained_timm):
-    losses = dict.fromkeys(["l1", "l2", "charbonnier", "fourier", "perceptual", "adversarial"], 1.0)
+    losses = dict.fromkeys(["l1", "l2", "charbonnier", "fourier", "chroma", "perceptual", "adversarial"], 1.0)
     overrides = {"loss": losses, "perceptual.model": "test_resnet", "discriminator.width": 4, "optimizer.clip": 1}
     learner = learner_of(small(name), **overrides, **{"optimizer.kind": optimizer})
     with al.attention_backend("sdpa"):

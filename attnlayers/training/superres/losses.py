@@ -29,11 +29,17 @@ def fourier(outputs: Tensor, targets: Tensor) -> Tensor:
     return torch.view_as_real(torch.fft.rfft2(outputs - targets, norm="ortho")).abs().mean()
 
 
+def chroma(outputs: Tensor, targets: Tensor) -> Tensor:
+    """The RMS error of the colours without their luma. Beside a large error in luma, a tint costs the others little."""
+    return root_mean_square(outputs - with_channels(outputs, 1), targets - with_channels(targets, 1))
+
+
 PIXEL_LOSSES: Mapping[str, LossFunction] = {
     "l1": F.l1_loss,
     "l2": root_mean_square,
     "charbonnier": charbonnier,
     "fourier": fourier,
+    "chroma": chroma,
 }
 
 

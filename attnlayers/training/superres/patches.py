@@ -11,7 +11,7 @@ from ...imaging.pixels import with_channels
 from ..schemas import Data
 from .degradation import degrade, trim
 from .image_table import ResidentImages, Squares
-from .sampling import MARGIN, Group
+from .sampling import MARGIN, Augmentation, Group
 from .selection import detail, edges
 
 _FLIPS = (lambda x: x.flip(2), lambda x: x.flip(3), lambda x: x.mT)
@@ -29,10 +29,10 @@ class PatchMaker:
         """Return the group's inputs and targets, both (B, C, H, W)."""
         targets = self._floats(group.targets)
         best = _best_draws(targets, settings, scale)
-        targets = self._augmented(targets[best], group)
+        targets = self._augmented(targets[best], group.augmentation)
         if group.inputs is None:
             return degrade(targets, scale, group.faults, MARGIN), trim(targets, MARGIN * scale)
-        return self._augmented(self._floats(group.inputs)[best], group), targets
+        return self._augmented(self._floats(group.inputs)[best], group.augmentation), targets
 
     def _floats(self, squares: Squares) -> Tensor:
         table = squares.table
@@ -44,14 +44,20 @@ class PatchMaker:
         floats = levels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
         return floats.div_(torch.iinfo(levels.dtype).max)
 
-    def _augmented(self, images: Tensor, group: Group) -> Tensor:
-        """Flip the images in place, which gives all eight orientations, and reorder their colours."""
-        for flip, is_chosen in zip(_FLIPS, group.flips.T, strict=True):
+    def _augmented(self, images: Tensor, chosen: Augmentation) -> Tensor:
+        """Flip the images in place, which gives all eight orientations, and change their colours."""
+        for flip, is_chosen in zip(_FLIPS, chosen.flips.T, strict=True):
             index = send(np.flatnonzero(is_chosen), self.device)
             images.index_copy_(0, index, flip(images.index_select(0, index)))
-        if images.shape[1] == 3 and (group.colours != np.arange(3)).any():
+        if images.shape[1] == 3 and (chosen.colours != np.arange(3)).any():
             samples = torch.arange(len(images), device=self.device)
-            images = images[samples[:, None], send(group.colours, self.device)]
+            images = images[samples[:, None], send(chosen.colours, self.device)]
+        if (chosen.contrast < 1).any():
+            backdrop = send(chosen.backdrop, self.device)[:, : images.shape[1], None, None]
+            images = backdrop.lerp(images, send(chosen.contrast, self.device)[:, None, None, None])
+        if chosen.is_grey.any():
+            is_grey = send(chosen.is_grey, self.device)[:, None, None, None]
+            images = torch.where(is_grey, with_channels(images, 1), images)
         return with_channels(images, self.channels)
 
 

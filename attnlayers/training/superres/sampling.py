@@ -12,6 +12,7 @@ from .images import Images
 from .labels import Labels
 
 MARGIN = 2  # input pixels around a patch that the bicubic filter reaches
+_FAINT_CONTRAST = 0.1  # the most that a flattened patch keeps
 
 
 class Source(NamedTuple):
@@ -22,13 +23,39 @@ class Source(NamedTuple):
     inputs: ImageTable | None
 
 
+class Augmentation(NamedTuple):
+    """What happens to each sample of a batch, to its input and its target alike."""
+
+    flips: np.ndarray  # (samples, 3): whether to flip vertically, to flip horizontally, and to transpose
+    colours: np.ndarray  # (samples, 3): the order of the channels
+    is_grey: np.ndarray
+    contrast: np.ndarray  # below 1, the patch fades into its backdrop
+    backdrop: np.ndarray  # (samples, 3): an 8-bit colour, in [0, 1]
+
+    @classmethod
+    def draw(cls, settings: Data, random: np.random.Generator) -> "Augmentation":
+        count = settings.batch
+        flips, colours = random.random((count, 3)) < 0.5, np.tile(np.arange(3), (count, 1))
+        if settings.permute_colours:
+            colours = random.permuted(colours, axis=1)
+        (random,) = random.spawn(1)  # so that stored runs, which lack the other settings, keep their faults
+        is_grey, is_flat = random.random(count) < settings.grey, random.random(count) < settings.flat
+        # Half of the flattened patches keep no contrast at all, and a third of the backdrops' channels are 0 or 1.
+        faint = random.uniform(-_FAINT_CONTRAST, _FAINT_CONTRAST, count).clip(min=0)
+        backdrop = random.integers(-64, 320, (count, 3)).clip(0, 255) / 255
+        return cls(flips, colours, is_grey, np.where(is_flat, faint, 1).astype(np.float32), backdrop.astype(np.float32))
+
+    def of(self, samples: np.ndarray) -> "Augmentation":
+        """The choices for the samples that this mask selects."""
+        return Augmentation(*(field[samples] for field in self))
+
+
 class Group(NamedTuple):
     """The samples of a batch that are made in the same way. Each has several draws, of which the best is kept."""
 
     targets: Squares  # all draws of the first sample, then all of the second, and so on
     inputs: Squares | None  # if None, the targets have a margin, and are degraded to make the inputs
-    flips: np.ndarray  # (samples, 3): whether to flip vertically, to flip horizontally, and to transpose
-    colours: np.ndarray  # (samples, 3): the order of the channels
+    augmentation: Augmentation
     faults: Faults
 
 
@@ -51,9 +78,7 @@ class Sampler:
         sources = self.sources[scale]
         source_of = random.choice(len(sources), count, p=[source.share for source in sources])
         places = random.random((count, settings.draws, 3))
-        flips, colours = random.random((count, 3)) < 0.5, np.tile(np.arange(3), (count, 1))
-        if settings.permute_colours:
-            colours = random.permuted(colours, axis=1)
+        augmentation = Augmentation.draw(settings, random)
         faults = Faults.draw(self.mix, count, random)
 
         groups, is_wanted = [], np.isin(np.arange(count), samples)
@@ -62,7 +87,7 @@ class Sampler:
             for part in (~needs_host, needs_host):
                 if (members := is_wanted & (source_of == index) & part).any():
                     squares = _squares(source, places[members].reshape(-1, 3), settings.patch, scale)
-                    groups.append(Group(*squares, flips[members], colours[members], faults.of(members)))
+                    groups.append(Group(*squares, augmentation.of(members), faults.of(members)))
         return scale, groups
 
 

@@ -68,7 +68,9 @@ def test_the_pixel_losses_have_their_textbook_values():
     x, y = torch.rand(2, 2, 3, 6, 8, dtype=torch.float64)
     error = (x - y).numpy()
     spectrum = np.fft.rfft2(error) / math.sqrt(48)
+    luma = np.einsum("bchw,c->bhw", error, [0.299, 0.587, 0.114])[:, None]
     expected = {
+        "chroma": np.sqrt(((error - luma) ** 2).mean((1, 2, 3))).mean(),
         "l1": np.abs(error).mean(),
         "l2": np.sqrt((error**2).mean((1, 2, 3))).mean(),
         "charbonnier": np.hypot(error, 1e-3).mean(),

@@ -67,6 +67,20 @@ def test_a_sample_does_not_depend_on_the_rest_of_its_batch(mix, tmp_path):
     assert sorted(samples()) == sorted(samples(0, 2) + samples(1, 2))
 
 
+@pytest.mark.parametrize("has_inputs", [False, True])
+def test_grey_and_flat_patches_have_their_shares_and_still_pair_up(has_inputs, tmp_path):
+    write(tmp_path / "HR/a.png", (small := noise(8, 8)).repeat(2, 0).repeat(2, 1))
+    if has_inputs:
+        write(tmp_path / "LR/a.png", small)
+    images = checked(tmp_path if has_inputs else tmp_path / "HR")
+    inputs, targets = batch(images, Data(patch=8, batch=400, grey=0.25, flat=0.5))
+    assert_close(inputs, targets[..., ::2, ::2] if has_inputs else quantise(reduce(targets, 2)))
+    is_grey = (targets == targets[:, :1]).flatten(1).all(1)
+    spread = (targets.amax((2, 3)) - targets.amin((2, 3))).amax(1)
+    shares = [each.float().mean().item() for each in (is_grey, spread <= 0.1, spread == 0)]
+    assert shares == pytest.approx([0.25, 0.5, 0.25], abs=0.06)
+
+
 def test_validation_images_are_not_trained_on(tmp_path):
     for index in range(20):
         write(tmp_path / ("val" if index < 3 else "") / f"{index}.png", noise(16, 16))
