@@ -80,8 +80,8 @@ def attention_backend(name: Literal["native", "triton", "sdpa", "eager", "refere
 
     Args:
         name: For softmax attention, ``"native"`` is our CPU kernel, ``"sdpa"`` is PyTorch's fused kernel, and
-            ``"triton"`` is our GPU kernel, which has not yet run on a GPU. For additive attention and the shift,
-            ``"eager"`` is PyTorch code tuned for speed. ``"reference"`` is the plain form of all three.
+            ``"triton"`` is our GPU kernel. For additive attention and the shift, ``"eager"`` is PyTorch code tuned
+            for speed. ``"reference"`` is the plain form of all three.
 
     Returns:
         A context manager.

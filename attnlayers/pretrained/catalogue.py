@@ -38,28 +38,28 @@ _CARN_M = (
 CATALOGUE = {
     "mlaan-x4": Entry(
         Bundled("mlaan-x4"),
-        "3cbac79b231757676822e0a75838d1b5a6900ffaf8c061b4ce10b916389a8405",
-        4, 748_336, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(32.16, 28.60),
+        "025a9af6bde5e9922cfa66913576f6e8929d75494fea5a206396015d745f16fe",
+        4, 748_336, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(32.29, 28.68),
     ),
     "mlaan-x4-real": Entry(
         Bundled("mlaan-x4-real"),
-        "bdc55d15fd39e3692a8a77e4ae3dff380d7117f5d52544f1f78b6cdb7ba226ab",
-        4, 748_336, "CC BY-SA 4.0", degradation="real pictures", measured=_sets(31.55, 28.34),
+        "0d3aaebf59d1c153ed2c3f5c0727d84c79d55501aef881c0762c793001f2309a",
+        4, 748_336, "CC BY-SA 4.0", degradation="real pictures", measured=_sets(31.79, 28.52),
     ),
     "mlaan-x2-real": Entry(
         Bundled("mlaan-x2-real"),
-        "3b48ffbaa7d879759f2daed6b866421441e6ea334304656f8ae6a5133b697f67",
-        2, 727_564, "CC BY-SA 4.0", degradation="real pictures", measured=_sets(36.58, 33.23),
+        "d068b8c17190d82a623958031b36f5fbcdf8570e33283550f7e0062bb5653091",
+        2, 727_564, "CC BY-SA 4.0", degradation="real pictures", measured=_sets(37.40, 33.60),
     ),
     "mlaan-x2": Entry(
         Bundled("mlaan-x2"),
-        "80d7c2d0daf516b27e3e9c41d116d6ec8e3dc35774e6030eafe5ba63cd0c472e",
-        2, 727_564, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(37.90, 33.52),
+        "e3663760deb58a7d1fa591146ab039f7b36657443d23331f7fbcad7a20852469",
+        2, 727_564, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(38.00, 33.70),
     ),
     "mlaan-x3": Entry(
         Bundled("mlaan-x3"),
-        "4028cd225adb08328911fb4a234ae10e77fa4fc23d20faf376790a27e2a8ab8a",
-        3, 736_219, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(34.33, 30.33),
+        "d6b9f95b1f1cad30454749d5a184708d6ce9e0ec7b56cd1b7f353c5a84b065be",
+        3, 736_219, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(34.48, 30.44),
     ),
     "hat-s-x4": Entry(
         HubFile(*_SINGH, "HAT/HAT-S_SRx4.pth"),
