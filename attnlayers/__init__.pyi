@@ -10,9 +10,10 @@ from .analysis.sifid import diversity as diversity
 from .analysis.sifid import sifid as sifid
 from .analysis.similarity import block_cka as block_cka
 from .analysis.similarity import cka as cka
-from .fused.twin import fuse as fuse
+from .fused.fuse import fuse as fuse
 from .imaging.bicubic import resize as resize
-from .imaging.upscale import upscale as upscale
+from .imaging.upscaling.file_to_file import upscale_file as upscale_file
+from .imaging.upscaling.in_memory import upscale as upscale
 from .layers.additive import EAA as EAA
 from .layers.atd import ATDBlock as ATDBlock
 from .layers.atd import ATDLayer as ATDLayer

@@ -60,15 +60,15 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """Copy host values to the device, without waiting for the work that is queued there."""
-    tensor = torch.as_tensor(values)
-    if device.type == "cuda":
-        return pinned(tensor).to(device, non_blocking=True)
-    return tensor.to(device)
+    return pinned(torch.as_tensor(values), device).to(device, non_blocking=device.type == "cuda")
 
 
-def pinned(tensor: Tensor) -> Tensor:
-    """Put a tensor where a GPU can fetch it by itself. One with gaps would go through ordinary memory, and wait."""
-    return tensor.contiguous().pin_memory()
+def pinned(tensor: Tensor, device: torch.device) -> Tensor:
+    """Put a tensor where a CUDA device can fetch it by itself. One with gaps would go through ordinary memory."""
+    if device.type != "cuda":
+        return tensor
+    with torch.cuda.device(device):
+        return tensor.contiguous().pin_memory()
 
 
 def synchronise(device: torch.device) -> None:

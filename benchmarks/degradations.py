@@ -10,7 +10,7 @@ from PIL import Image
 
 import attnlayers as al
 from attnlayers.imaging.bicubic import enlarge
-from attnlayers.imaging.datasets import find_pairs
+from attnlayers.imaging.datasets import find_set
 from attnlayers.imaging.pixels import to_float
 
 from .report import write_table
@@ -31,7 +31,7 @@ ROWS = {4: ["bicubic", "mlaan-x4", "mlaan-x4-real"], 2: ["bicubic", "mlaan-x2", 
 
 def centre_crops(folder: Path) -> list[Image.Image]:
     crops = []
-    for original, _ in find_pairs(folder, 4).values():
+    for original, _ in find_set(folder, 4).supplied.items():
         image = Image.open(original).convert("RGB")
         width, height = (min(SIDE, length // 4 * 4) for length in image.size)
         left, top = (image.width - width) // 2, (image.height - height) // 2

@@ -9,7 +9,7 @@ import numpy as np
 import attnlayers as al
 from attnlayers.analysis.metrics import psnr
 from attnlayers.imaging.bicubic import crop_to_multiple
-from attnlayers.imaging.datasets import find_pairs
+from attnlayers.imaging.datasets import find_set
 from attnlayers.imaging.pixels import to_float, with_channels
 from attnlayers.imaging.reading import read_colours
 
@@ -20,7 +20,7 @@ WHOLE, SMALL_TILE = 4096, 96
 
 def compare(model: al.MLAAN, folder: Path) -> list[str]:
     scores, levels = [], 0
-    for original, supplied in find_pairs(folder, model.scale).values():
+    for original, supplied in find_set(folder, model.scale).supplied.items():
         truth = with_channels(crop_to_multiple(to_float(read_colours(original)), model.scale), 3)
         image = read_colours(supplied)
         outputs = [al.upscale(model, image, tile=tile, precision="float32") for tile in (WHOLE, SMALL_TILE)]

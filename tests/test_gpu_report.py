@@ -1,4 +1,4 @@
-"""How the report copes with parts that fail. ``.ci/oldest-torch`` rehearses the whole of it."""
+"""How the report copes with parts that fail. ``.ci/other-torch`` rehearses the whole of it."""
 
 import sys
 import time

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ..checks import check_int
 from ..models.lagan import LAGAN
+from ..torch_private import uncompiled
 
 
 class Cost(NamedTuple):
@@ -46,7 +47,7 @@ def count_cost(module: nn.Module, *shapes: Sequence[int], **keywords: Any) -> Co
             raise ValueError(f"expected the shape of each input, such as (1, 3, 64, 64), not {shape!r}")
         for length in shape:
             check_int("each length of a shape", length, 1, 2**40)
-    module = getattr(module, "_orig_mod", module)
+    module = uncompiled(module)
     # A copy whose tensors are empty, because a forward pass may store what it computes in the module.
     empty = copy.deepcopy(module, {id(x): _emptied(x) for x in _tensors_of(module)})
     inputs: list[Any] = [torch.empty(tuple(shape), device="meta") for shape in shapes]
@@ -59,7 +60,7 @@ def count_cost(module: nn.Module, *shapes: Sequence[int], **keywords: Any) -> Co
 
 def _tensors_of(module: nn.Module) -> Iterator[Tensor]:
     for part in module.modules():
-        held = (*part._parameters.values(), *part._buffers.values(), *vars(part).values())
+        held = (*part.parameters(recurse=False), *part.buffers(recurse=False), *vars(part).values())
         yield from (x for x in held if isinstance(x, Tensor))
 
 

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from ..checks import check_int
 from ..imaging.bicubic import crop_to_multiple, enlarge, quantise, reduce
-from ..imaging.datasets import ImageSet, Pair, find_set
+from ..imaging.datasets import ImageSet, find_set
 from ..imaging.pixels import to_float, with_channels
-from ..imaging.reading import read_colours
-from ..imaging.upscale import upscale
+from ..imaging.reading import read_colours, read_header
+from ..imaging.upscaling.in_memory import upscale
 from ..models.adapter import as_image_model
 from ..models.image_model import ImageModel
 from .metrics import SSIM_WINDOW, psnr, ssim
@@ -58,7 +58,8 @@ def evaluate(
     Args:
         model: Any image-to-image module, or ``"bicubic"``.
         folder: A folder of high-resolution originals, with or without their low-resolution inputs.
-        inputs: The folder of those inputs, if they are not found by themselves.
+        inputs: The folder of those inputs, if they are not found by themselves. With ``"none"``, every image of
+            ``folder`` is an original.
         scale: The upscaling factor of ``"bicubic"``, which is 4 by default. A model has its own.
         rgb: Score the three colours, as denoising papers do, and not luma (Y).
 
@@ -84,7 +85,9 @@ def scale_of(network: ImageModel | None, asked: int | None) -> int:
 
 
 def checked_set(folder: Path, scale: int, inputs: Path | None = None) -> ImageSet:
-    found = find_set(folder, scale, inputs).checked()
+    found = find_set(folder, scale, inputs)
+    if found.problems:
+        raise ValueError(found.problems[0])
     if scale == 1 and not all(found.supplied.values()):
         raise ValueError(
             f"{folder}: at scale 1 each image would be its own input; name the degraded ones with --inputs"
@@ -93,16 +96,19 @@ def checked_set(folder: Path, scale: int, inputs: Path | None = None) -> ImageSe
 
 
 def protocol(scale: int, rgb: bool) -> str:
-    colour, border = "RGB" if rgb else "BT.601 Y", _border(scale, rgb)
+    colour, border = "RGB" if rgb else "BT.601 Y (one grey channel as it is)", _border(scale, rgb)
     return f"output rounded to 8 bits, {colour}, {border} border pixels cropped, float32, mean over images"
 
 
 def score_set(
     network: ImageModel | None, found: ImageSet, scale: int, rgb: bool, advance: Callable[[], object] = lambda: None
 ) -> Scores:
-    images = {}
-    for name, pair in found.pairs.items():
-        images[name] = score_image(network, *_read_pair(pair, scale, 3 if network is None else network.in_chans), rgb)
+    images, root = {}, os.path.commonpath({path.parent for path in found.supplied})
+    is_grey = network is None and all(read_header(path).channels < 3 for path in found.supplied)
+    channels = network.in_chans if network is not None else 1 if is_grey else 3
+    for original, supplied in found.supplied.items():
+        image, truth = _read_pair(original, supplied, scale)
+        images[original.relative_to(root).as_posix()] = score_image(network, with_channels(image, channels), truth, rgb)
         advance()
     mean_psnr, mean_ssim = map(fmean, zip(*images.values(), strict=True))
     return Scores(mean_psnr, mean_ssim, images, found.describe("MATLAB's bicubic"))
@@ -115,8 +121,14 @@ def score_image(network: ImageModel | None, image: Tensor, truth: Tensor, rgb: b
         output = enlarge(image, scale).clamp(0, 1)
     else:
         output = upscale(network, image, tile=max(image.shape) + network.tiling().multiple, precision="float32")
-    border = _border(scale, rgb)
+    (output, truth), border = alike(output, truth), _border(scale, rgb)
     return ImageScore(psnr(output, truth, border, rgb=rgb), ssim(output, truth, border, rgb=rgb))
+
+
+def alike(output: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
+    """Give the two the same channels. If either has three, both get three, and so are scored on Y as in the papers."""
+    channels = max(len(output), len(truth))
+    return with_channels(output, channels), with_channels(with_channels(truth, len(output)), channels)
 
 
 def _border(scale: int, rgb: bool) -> int:
@@ -124,8 +136,7 @@ def _border(scale: int, rgb: bool) -> int:
     return 0 if rgb and scale == 1 else scale
 
 
-def _read_pair(pair: Pair, scale: int, channels: int) -> tuple[Tensor, Tensor]:
-    original, supplied = pair
+def _read_pair(original: Path, supplied: Path | None, scale: int) -> tuple[Tensor, Tensor]:
     truth = crop_to_multiple(to_float(read_colours(original), torch.float64), scale)
     height, width = truth.shape[1:]
     if min(height, width) < SSIM_WINDOW + 2 * scale:
@@ -134,4 +145,4 @@ def _read_pair(pair: Pair, scale: int, channels: int) -> tuple[Tensor, Tensor]:
     if image.shape[1:] != (height // scale, width // scale):
         sizes = f"{image.shape[2]}x{image.shape[1]}, not {width // scale}x{height // scale}"
         raise ValueError(f"{supplied}: is {sizes}, which is its original reduced by {scale}")
-    return with_channels(image, channels), with_channels(truth, channels)
+    return image, truth

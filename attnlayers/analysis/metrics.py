@@ -11,7 +11,9 @@ SSIM_WINDOW = 11
 
 
 def psnr(output: Tensor, truth: Tensor, border: int = 0, *, rgb: bool = False) -> float:
-    """Compute the peak signal-to-noise ratio in dB. Both images are rounded to 8 bits and converted to luma (Y).
+    """Compute the peak signal-to-noise ratio in dB.
+
+    Both images are rounded to 8 bits, and RGB is converted to luma (Y). A single channel is scored as it is.
 
     Args:
         output: An image (C, H, W) or a batch (B, C, H, W), of floats in [0, 1], ``uint8`` or ``uint16``.
@@ -34,8 +36,9 @@ def psnr(output: Tensor, truth: Tensor, border: int = 0, *, rgb: bool = False) -
 
 
 def ssim(output: Tensor, truth: Tensor, border: int = 0, *, rgb: bool = False) -> float:
-    """Compute the structural similarity (SSIM). Both images are rounded to 8 bits and converted to luma (Y).
+    """Compute the structural similarity (SSIM).
 
+    Both images are rounded to 8 bits, and RGB is converted to luma (Y). A single channel is scored as it is.
     The window is an 11x11 Gaussian of sigma 1.5, at every position where it fits.
 
     Args:
@@ -70,7 +73,7 @@ def _levels(output: Tensor, truth: Tensor, border: int, rgb: bool, smallest: int
         raise ValueError(f"{width}x{height} is too small to score; each side needs {smallest + 2 * border} pixels")
     crops = (to_unit_range(x)[..., border : height - border, border : width - border] for x in (output, truth))
     batches = (quantise(crop).reshape(-1, *crop.shape[-3:]) for crop in crops)
-    return [255 * x if rgb else 16 + 219 * with_channels(x, 1) for x in batches]
+    return [255 * x if rgb or x.shape[1] == 1 else 16 + 219 * with_channels(x, 1) for x in batches]
 
 
 def _blur(x: Tensor) -> Tensor:

@@ -26,7 +26,8 @@ def evaluate(
     model: Annotated[str, Argument(help=f"{MODEL_HELP} Or bicubic.")],
     folders: Annotated[list[Path], Argument(metavar="FOLDER...", help="Originals, with or without their inputs.")],
     inputs: Annotated[
-        list[Path] | None, Option(help="The folder of a set's low-resolution inputs. Give it once for each FOLDER.")
+        list[Path] | None,
+        Option(help="The folder of a set's low-resolution inputs, or none. Give it once for each FOLDER."),
     ] = None,
     scale: Annotated[int | None, Option(help="For bicubic (4 if left out) and multi-scale checkpoints.")] = None,
     rgb: Rgb = False,

@@ -37,7 +37,7 @@ def explain(
     from ..analysis.similarity import block_cka
     from ..imaging.pixels import to_float, with_channels
     from ..imaging.reading import read_colours
-    from ..imaging.upscale import upscale
+    from ..imaging.upscaling.in_memory import upscale
 
     pixels, network = read_colours(image), load_image_model(model, device)
     paths = [output / f"{name}.png" for name in ("attribution", "cka", "categories")[: 2 + has_categories(network)]]

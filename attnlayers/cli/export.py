@@ -39,4 +39,4 @@ def export(
     network = load_model(model, scale)
     with console().status("Tracing and checking, which takes up to a minute"):
         error = export_onnx(network, output, overwrite=overwrite)
-    console().print(plain(f"Wrote {output}; at two other sizes, onnxruntime is within {error:.1e} of PyTorch"))
+    console().print(plain(f"Wrote {output}; at other sizes, onnxruntime is within {error:.1e} of PyTorch"))

@@ -81,9 +81,9 @@ def _seconds(network: "ImageModel", shape: tuple[int, ...]) -> float:
     """The median of a few forward passes, after one to warm up."""
     import torch
 
-    from ..fused.twin import fuse
+    from ..fused.fuse import fused_view
 
-    fused, image = fuse(network), torch.rand(shape).to(next(network.parameters(), torch.zeros(())))
+    fused, image = fused_view(network), torch.rand(shape).to(next(network.parameters(), torch.zeros(())))
     passes: list[float] = []
     while len(passes) <= _TIMED_PASSES and sum(passes[1:]) < _ENOUGH_SECONDS:
         began = time.perf_counter()

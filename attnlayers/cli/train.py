@@ -13,7 +13,7 @@ def train(
     recipe: Annotated[str, Argument(help="A TOML file, or a shipped recipe such as mlaan/x4.")],
     data: Annotated[Path, Option(help="A folder of originals or a set of pairs; for lagan, one image.")],
     out: Annotated[Path, Option(help="The run's folder. The result is OUT/model.")],
-    inputs: Annotated[Path | None, Option(help="The folder of DATA's low-resolution inputs.")] = None,
+    inputs: Annotated[Path | None, Option(help="The folder of DATA's low-resolution inputs, or none.")] = None,
     val: Annotated[Path | None, Option(help="Images to validate on. By default a few of DATA are held out.")] = None,
     val_inputs: Annotated[Path | None, Option(help="The folder of VAL's low-resolution inputs.")] = None,
     unpaired: Annotated[
@@ -27,7 +27,8 @@ def train(
 ) -> None:
     """Train a model from a recipe. The same command resumes an interrupted run."""
     require("train", "training")
-    from ..training.recipe import load_recipe, parse_overrides
+    from ..training.overrides import parse_overrides
+    from ..training.recipe import load_recipe
 
     changes = parse_overrides(overrides or [])
     loaded = load_recipe(recipe, changes)  # so that a mistake in it is reported before the slow imports

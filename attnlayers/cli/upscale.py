@@ -10,7 +10,6 @@ from typer import Argument, Exit, Option
 from .options import MODEL_HELP, AsJson, Device, Overwrite, load_image_model
 
 DEFAULTS = {2: "mlaan-x2-real", 4: "mlaan-x4-real"}  # by scale
-MAX_SCALE = 64
 _UNITS = {"m": 10**6, "g": 10**9, "t": 10**12, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _LIBRARY_GROWTH = 150 * 10**6  # what torch and libvips take once they start working
 
@@ -45,7 +44,6 @@ def upscale(
 ) -> None:
     """Enlarge images, or every image under a folder."""
     limit = None if memory is None else parse_bytes(memory)
-    _check_size(scale, width)
     for source in sources:
         if not source.exists():
             raise FileNotFoundError(f"{source}: no such file or folder")
@@ -54,10 +52,10 @@ def upscale(
     import pyvips
 
     from ..imaging.reading import Header
-    from ..imaging.upscale_file import Size
-    from ..imaging.upscaler import Upscaler
-    from .upscale_plan import plan_outputs
-    from .upscale_run import Choice, Options, UpscaleRun
+    from ..imaging.upscaling.file_to_file import Size
+    from ..imaging.upscaling.runner import Upscaler
+    from .batch import Choice, Options, UpscaleRun
+    from .destinations import plan_outputs
 
     pyvips.cache_set_max(0)  # each image is seen once
     size = Size(scale, width)
@@ -84,15 +82,6 @@ def upscale(
         print(run.as_json())
     if not succeeded:
         raise Exit(1)
-
-
-def _check_size(scale: float | None, width: int | None) -> None:
-    if scale is not None and width is not None:
-        raise ValueError("give --scale or --width, not both")
-    if scale is not None and not 0 < scale <= MAX_SCALE:
-        raise ValueError(f"--scale must be above 0 and at most {MAX_SCALE}, not {scale}")
-    if width is not None and width < 1:
-        raise ValueError(f"--width must be at least 1, not {width}")
 
 
 def parse_bytes(text: str) -> int:

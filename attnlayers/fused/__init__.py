@@ -1,1 +1,1 @@
-"""`fuse`, and the fused twin of each block. All tuning for speed above the operations lives here."""
+"""`fuse`, and the fused form of each block. All tuning for speed above the operations lives here."""

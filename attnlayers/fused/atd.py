@@ -16,8 +16,8 @@ from ..ops.backends.native import library
 from ..ops.backends.native.arguments import as_maps, dense, geometry, maps, sizes
 from ..ops.backends.native.operators import register
 from ..ops.backends.native.softmax import pairs
-from . import pool
-from .stock import Number, Shapes, Twin, linear_shapes, named_weights, norm_shapes, wants_bf16
+from . import buffers
+from .stock import Fused, Number, Shapes, linear_shapes, named_weights, norm_shapes, wants_bf16
 
 
 class Settings(NamedTuple):
@@ -54,7 +54,7 @@ class Settings(NamedTuple):
         return shapes
 
 
-class FusedATDLayer(Twin, ATDLayer):
+class FusedATDLayer(Fused, ATDLayer):
     """The kernels do all the work on pixels. The small amount of work on the dictionary is left to the children."""
 
     parts = {  # noqa: RUF012
@@ -131,7 +131,7 @@ def _run(
     }
 
     def new_map(depth: int) -> Tensor:
-        return pool.empty((batch, height, width, depth), x)
+        return buffers.empty((batch, height, width, depth))
 
     def as_argument(name: str, tensor: Tensor | None, depth: int = channels) -> Any:
         return maps(name, tensor, (batch, height, width, depth))

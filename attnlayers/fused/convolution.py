@@ -8,12 +8,12 @@ from ..layers.layout import to_map, to_tokens
 from ..ops.backends.native import library
 from ..ops.backends.native.arguments import Named, as_maps, dense, maps, sizes
 from ..ops.backends.native.operators import register
-from .stock import Twin, is_ordinary, wants_bf16
+from .stock import Fused, is_ordinary, wants_bf16
 
 _FEWEST_CHANNELS = 32  # with fewer, the transforms cost more than they save
 
 
-class FusedConv2d(Twin, nn.Conv2d):
+class FusedConv2d(Fused, nn.Conv2d):
     """Under autocast this still computes in float32, except with AMX, where PyTorch's bfloat16 is faster."""
 
     @classmethod

@@ -17,9 +17,9 @@ from ..ops.backends.native import library
 from ..ops.backends.native.arguments import Named, as_maps, dense, geometry, maps, sizes
 from ..ops.backends.native.operators import register
 from ..ops.backends.native.softmax import pairs
-from . import pool
+from . import buffers
 from .convolution import convolve
-from .stock import Number, Shapes, Twin, linear_shapes, named_weights, norm_shapes, wants_bf16
+from .stock import Fused, Number, Shapes, linear_shapes, named_weights, norm_shapes, wants_bf16
 
 _PARTS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("norm", "feed_forward.norm"), (LayerNorm2d,)),
@@ -79,7 +79,7 @@ class Settings(NamedTuple):
         return shapes
 
 
-class FusedHAB(Twin, HAB):
+class FusedHAB(Fused, HAB):
     parts = _PARTS | _HAB_PARTS
 
     def forward(self, x: Tensor) -> Tensor:
@@ -89,7 +89,7 @@ class FusedHAB(Twin, HAB):
         return HAB.forward(self, x) if out is None else out
 
 
-class FusedOCAB(Twin, OCAB):
+class FusedOCAB(Fused, OCAB):
     parts = _PARTS
 
     def forward(self, x: Tensor) -> Tensor:
@@ -146,7 +146,7 @@ def _run(x: Tensor, weights: Sequence[Tensor], numbers: Sequence[Number], bf16: 
         arguments |= maps("convolved", convolved, x.shape) | dense("gate", gate, (len(x), settings.channels))
         out = convolved  # the kernel reads each of its pixels just before it writes that pixel's result
     else:
-        out = pool.empty(x.shape, x)
+        out = buffers.empty(x.shape)
     library.run("hat_block", arguments | maps("out", out, x.shape), bf16)
     return out
 
@@ -157,8 +157,8 @@ def _cab(x: Tensor, weights: dict[str, Tensor], norm: Named, settings: Settings)
     def of(name: str) -> tuple[Tensor, Tensor]:
         return weights[f"cab.{name}.weight"], weights[f"cab.{name}.bias"]
 
-    compressed = convolve(x, *of("compress"), pool.empty((*x.shape[:3], settings.compressed), x), norm, gelu=True)
-    convolved = convolve(compressed, *of("expand"), pool.empty(x.shape, x))
+    compressed = convolve(x, *of("compress"), buffers.empty((*x.shape[:3], settings.compressed)), norm, gelu=True)
+    convolved = convolve(compressed, *of("expand"), buffers.empty(x.shape))
     if not settings.squeezed:
         return convolved, x.new_full((len(x), settings.channels), settings.cab_weight)
     means = convolved.sum(1).sum(1)[..., None, None] / (x.shape[1] * x.shape[2])

@@ -18,8 +18,8 @@ from ..ops.backends.derivatives import with_second_derivatives
 from ..ops.backends.native import library
 from ..ops.backends.native.arguments import Named, as_maps, dense, maps, sizes
 from ..ops.backends.native.operators import obstacle, register
-from . import pool
-from .stock import Number, Shapes, Twin, linear_shapes, named_weights, needs_gradient, norm_shapes, wants_bf16
+from . import buffers
+from .stock import Fused, Number, Shapes, linear_shapes, named_weights, needs_gradient, norm_shapes, wants_bf16
 
 _CACHE_LINE = 16  # floats; rows are padded to a multiple of this, which is whole vectors in every instruction set
 _STRIP_PIXELS = 128  # enough for efficient products, and few enough for the cache
@@ -56,7 +56,7 @@ class Settings(NamedTuple):
         return shapes
 
 
-class FusedMLAAB(Twin, MLAAB):
+class FusedMLAAB(Fused, MLAAB):
     """The additive block is one kernel. In the softmax block, the kernel computes the FEM."""
 
     has_backward = True
@@ -95,6 +95,8 @@ class FusedMLAAB(Twin, MLAAB):
         window = self.attention.window_size
         kinds = zip((rows, columns, windows), (ops.ROWS, ops.COLUMNS, ops.windows(window)), strict=True)
         if list(self.attention.heads.groups) != [(count, tiles) for count, tiles in kinds if count]:
+            return fem
+        if self.attention.heads.scale != (self.dim // (rows + columns + windows)) ** -0.5:
             return fem
         return Settings(self.dim, fem.hidden, fem.norm1_eps, self.norm2.eps, rows, columns, windows, window)
 
@@ -171,10 +173,11 @@ def _run_forward(
     """The block's output, and the maps and summaries that the backward pass needs."""
     settings = Settings._make(numbers)
     layout = _Layout(x, settings, training)
-    out, kept, summaries = (pool.empty(shape, x) for shape in (x.shape, layout.maps, layout.summaries))
+    out, summaries = buffers.empty(x.shape), buffers.empty(layout.summaries)
+    kept = buffers.empty(layout.maps) if training else buffers.workspace(layout.maps)
     arguments = _arguments(x, weights, settings, training, kept, summaries) | maps("out", out, x.shape)
     library.run("mlaab_forward", arguments, bf16)
-    return out, kept, summaries
+    return out, kept if training else x.new_empty(0), summaries
 
 
 def _run_backward(
@@ -188,7 +191,7 @@ def _run_backward(
 ) -> list[Tensor]:
     """The gradients of ``x`` and of each weight."""
     settings = Settings._make(numbers)
-    x_gradient, gradients = pool.empty(x.shape, x), [x.new_zeros(weight.shape) for weight in weights]
+    x_gradient, gradients = buffers.empty(x.shape), [x.new_zeros(weight.shape) for weight in weights]
     arguments = _arguments(x, weights, settings, True, kept, summaries)
     arguments |= maps("out.gradient", as_maps(gradient), x.shape) | maps("x.gradient", x_gradient, x.shape)
     arguments |= named_weights(gradients, {f"{name}.gradient": shape for name, shape in settings.shapes().items()})
@@ -198,7 +201,7 @@ def _run_backward(
 
 def _fake_forward(x: Tensor, weights: Any, numbers: Sequence[Number], training: bool, bf16: bool) -> tuple[Tensor, ...]:
     layout = _Layout(x, Settings._make(numbers), training)
-    return tuple(x.new_empty(shape) for shape in (x.shape, layout.maps, layout.summaries))
+    return tuple(x.new_empty(shape) for shape in (x.shape, layout.maps if training else 0, layout.summaries))
 
 
 def _fake_backward(gradient: Tensor, kept: Any, summaries: Any, x: Tensor, weights: Any, *others: Any) -> list[Tensor]:

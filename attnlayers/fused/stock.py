@@ -1,30 +1,28 @@
-"""What all twins share. A *stock* block is one that is still as its constructor built it, without hooks."""
+"""What all fused blocks share. A *stock* block is one that is still as its constructor built it, without hooks."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from ..ops.backends.native import library
 from ..ops.backends.native.arguments import Named, dense
 from ..ops.backends.native.operators import obstacle
 from ..ops.seam import forced_backend
 from ..ops.tracing import is_recording
-from .pool import Pool
+from ..torch_private import may_have_global_hooks, may_have_hooks
 
 Shapes = dict[str, tuple[int, ...]]  # of parameters, by name, in the order in which an operator takes them
 Number = int | float | bool
 
 
-class Twin(nn.Module):
-    """A twin's class derives from this and from the stock class, whose ``forward`` is its plain path."""
+class Fused(nn.Module):
+    """A fused block's class derives from this and from the stock class, whose ``forward`` is its plain path."""
 
     # The classes that each descendant may have. A kernel stands in for exactly these.
     parts: ClassVar[Mapping[str, tuple[type, ...]]] = {}
     has_backward: ClassVar[bool] = False
-    pool: Pool
 
     @classmethod
     def can_replace(cls, block: Any) -> bool:
@@ -55,25 +53,18 @@ class Twin(nn.Module):
 
 
 def stock_class(module: nn.Module) -> type:
-    """The class of a module, or of the module that it is the twin of."""
-    return type(module).__bases__[-1] if isinstance(module, Twin) else type(module)
+    """The class of a module, as it was before it was fused."""
+    return type(module).__bases__[-1] if Fused in type(module).__bases__ else type(module)
 
 
 def is_unobserved(x: Tensor) -> bool:
     """Whether ``x`` is a tensor on the CPU, and no tracer or hook on all modules expects to see the plain form."""
-    hooks = (
-        torch_module._global_forward_hooks,
-        torch_module._global_forward_pre_hooks,
-        torch_module._global_backward_hooks,
-        torch_module._global_backward_pre_hooks,
-    )
-    return isinstance(x, Tensor) and not is_recording() and x.is_cpu and not any(hooks)
+    return isinstance(x, Tensor) and not is_recording() and x.is_cpu and not may_have_global_hooks()
 
 
 def is_watched(module: nn.Module) -> bool:
     """Whether it has a hook, or a ``forward`` of its own."""
-    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
-    return any(hooks) or "forward" in module.__dict__
+    return may_have_hooks(module) or "forward" in module.__dict__
 
 
 def is_ordinary(part: nn.Module) -> bool:

@@ -6,35 +6,26 @@ all the rest of the network.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..models.carn import CARN
 from ..models.upsamplers import ClassicalUpsampler, ShuffleRounds
-from ..ops.tracing import is_transforming
+from ..torch_private import is_transforming
 from .convolution import FusedConv2d
-from .stock import Twin, is_ordinary, is_unobserved, is_watched
+from .stock import Fused, is_ordinary, is_unobserved, is_watched
 
 BAND_PIXELS = 2**13
 _HALO = 2  # rows; each 3x3 convolution after the first works on a finer grid, so together they reach no further
 
 
-class FusedClassicalUpsampler(Twin, ClassicalUpsampler):
-    @classmethod
-    def can_replace(cls, block: Any) -> bool:
-        return not is_watched(block) and _is_local(block.rounds, block.image)
-
+class FusedClassicalUpsampler(Fused, ClassicalUpsampler):
     def reconstruct(self, features: Tensor) -> Tensor:
         return _in_bands(partial(ClassicalUpsampler.reconstruct, self), features, self.rounds, self.image)
 
 
-class FusedCARN(Twin, CARN):
-    @classmethod
-    def can_replace(cls, block: Any) -> bool:
-        return True  # only its tail is fused, and each call checks that
-
+class FusedCARN(Fused, CARN):
     def reconstruct(self, features: Tensor, scale: int) -> Tensor:
         whole = partial(CARN.reconstruct, self, scale=scale)
         return _in_bands(whole, features, self.upsamplers[f"x{scale}"], self.tail)

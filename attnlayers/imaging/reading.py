@@ -71,6 +71,11 @@ def read_pixels(path: Path) -> np.ndarray:
 
 def read_colours(path: Path) -> np.ndarray:
     """An image's (H, W, 1 or 3) integer pixels, without alpha: what training and scoring use."""
+    if (header := read_header(path)).kind == "tiff" and header.other_channels:
+        bands = header.channels + header.other_channels
+        raise ValueError(
+            f"{path}: has {bands} bands; only grey and RGB images, with or without alpha, can be used here"
+        )
     array = read_pixels(path)
     return array[..., : 3 if array.shape[-1] >= 3 else 1]
 

@@ -69,7 +69,7 @@ class LinearAttention(nn.Module):
     def weights(self, x: Tensor) -> Tensor:
         """The attention map A of a (B, C, H, W) map, shaped (B, heads, H W, S). Each row sums to one."""
         heads = ops.rearrange(to_tokens(x, self.dim), "b h w (heads d) -> b heads (h w) d", heads=self.num_heads)
-        return ops.memory_weights(heads, self.key_memory)
+        return ops.doubly_normalised_weights(heads, self.key_memory)
 
     def forward(self, x: Tensor) -> Tensor:
         """Attend to the learned memory.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..torch_private import uncompiled
 from .base import ModelWithSettings
 from .image_model import ImageModel, Tiling, check_image
 from .probing import evaluating, peak_floats
@@ -24,7 +25,7 @@ def as_image_model(model: Any, name: object = "this model") -> ImageModel:
     """Return an `ImageModel` as it is, and wrap any other module. Raise a ValueError if it is not image-to-image."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
-    plain = getattr(model, "_orig_mod", model)  # a compiled module passes its attributes on
+    plain = uncompiled(model)  # a compiled module passes its attributes on
     if isinstance(plain, ImageModel):
         return model  # type: ignore[return-value]
     if isinstance(plain, ModelWithSettings):

@@ -7,19 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from ..torch_private import OperatorMode
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
+    """Switch to eval mode and back, through the model's own ``train``. Each part gets back the mode that it had."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
         yield
     finally:
         for module, training in modes.items():
-            module.training = training
+            if module.training != training:
+                module.train(training)
 
 
 def peak_floats(model: nn.Module, image: Tensor) -> int:
@@ -29,7 +31,7 @@ def peak_floats(model: nn.Module, image: Tensor) -> int:
     return live.peak
 
 
-class _LiveTensors(TorchDispatchMode):
+class _LiveTensors(OperatorMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.peak = 0
@@ -37,8 +39,10 @@ class _LiveTensors(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        for x in tree_leaves(result):
+        for x in result if isinstance(result, list | tuple) else [result]:
             if isinstance(x, Tensor):
                 self.sizes.setdefault(x.untyped_storage(), x.untyped_storage().nbytes() // x.element_size())
         self.peak = max(self.peak, sum(self.sizes.values()))
         return result
+
+    __torch_function__ = __torch_dispatch__

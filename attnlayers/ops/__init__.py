@@ -2,7 +2,7 @@
 
 from .additive import headwise_linear
 from .dictionary import cosine_attention, pool_by_similarity
-from .memory import memory_weights
+from .linear_attention import doubly_normalised_weights
 from .neighbourhoods import (
     COLUMNS,
     ROWS,
@@ -32,10 +32,10 @@ __all__ = [
     "attention",
     "attention_backend",
     "cosine_attention",
+    "doubly_normalised_weights",
     "fx_leaf",
     "headwise_linear",
     "map_heads",
-    "memory_weights",
     "pool_by_similarity",
     "rearrange",
     "shift_channels",

@@ -24,7 +24,7 @@ def attention(
     v: Tensor,
     neighbourhood: Neighbourhood,
     table: Tensor | None = None,
-    scale: float | None = None,
+    scale: Tensor | float | None = None,
 ) -> Tensor:
     """``softmax(scale q k^T + bias) v`` within each neighbourhood.
 
@@ -35,7 +35,7 @@ def attention(
         neighbourhood: Which keys each query sees.
         table: The relative position bias of square windows, (S * S, heads). For windows of M queries and
             K keys a side, S = M + K - 1, and the row is ``(yq - yk + K - 1) S + (xq - xk + K - 1)``.
-        scale: ``1 / sqrt(d)`` if left out.
+        scale: ``1 / sqrt(d)`` if left out. A tensor, of one value or one for each head, gets its gradient.
 
     Raises:
         ValueError: If the shapes do not fit, or there is a table and the neighbourhood is not square windows.
@@ -47,6 +47,10 @@ def attention(
         raise ValueError(f"{neighbourhood} needs a bias table of shape {shape}, not {tuple(table.shape)}")
     if isinstance(neighbourhood, Categories) and neighbourhood.labels.shape != (q.shape[0], q.shape[1] * q.shape[2]):
         raise ValueError(f"expected labels of shape (B, H W), not {tuple(neighbourhood.labels.shape)}")
+    if isinstance(scale, Tensor):
+        if scale.numel() not in (1, q.shape[3]):
+            raise ValueError(f"expected one scale, or one for each of {q.shape[3]} heads, not {tuple(scale.shape)}")
+        q, scale = (q * scale.reshape(-1, 1).to(q.device)).to(q.dtype), 1.0
     arguments = (q, k, v, neighbourhood, table, int(q.shape[-1]) ** -0.5 if scale is None else scale)
     return choose(ATTENTION, *arguments).compute(*arguments)
 

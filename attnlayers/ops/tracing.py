@@ -7,7 +7,9 @@ from typing import Any, ParamSpec, TypeVar
 import einops
 import torch
 from torch import Tensor, fx
-from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from ..torch_private import is_exporting
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -19,21 +21,8 @@ def is_recording() -> bool:
     ``torch.compile`` does not count. Its graphs stay in this process, and it checks the sizes that they are for.
     """
     if torch.compiler.is_compiling():
-        return torch.compiler._is_exporting_flag  # in torch 2.11, is_exporting() is true under torch.compile too
-    return torch.jit.is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-
-
-def is_transforming() -> bool:
-    """Whether a transform of ``torch.func``, or forward-mode differentiation, is active."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def is_only_mapping() -> bool:
-    """Whether the active transforms are all ``torch.vmap``, and nothing is being differentiated."""
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or forward_ad._current_level >= 0:
-        return False
-    functorch = torch._C._functorch
-    return all(level.key() == functorch.TransformType.Vmap for level in functorch.get_interpreter_stack() or ())
+        return is_exporting()
+    return torch.jit.is_tracing() or get_proxy_mode() is not None
 
 
 def fx_leaf(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .legacy_files import MAGIC, read_legacy
 from .tensors import read_safetensors
 
 _MAX_NESTING = 8
@@ -35,6 +36,8 @@ _OPTION_CLASSES = (
     "numpy.dtype",
     "numpy.ndarray",
 )
+# PyTorch's own reader builds these. In a file of its old format, they are skipped too.
+_PLAIN_VALUES = ("_codecs.encode", "__builtin__.set", "collections.Counter", "torch.Size", "torch.device")
 _OPTION_DICTIONARIES = (
     "lightning.fabric.utilities.data.AttributeDict",
     "lightning_fabric.utilities.data.AttributeDict",
@@ -63,6 +66,8 @@ class Checkpoint(NamedTuple):
     def network(self, path: Path, prefixes: Iterable[str]) -> dict[str, Tensor]:
         """The weights under one of these prefixes: the averaged ones if there are any, since they score best."""
         averaging = {prefix: len(_AVERAGED.findall(prefix)) for prefix in prefixes}
+        if "ema_state_dict.steps" in self.tensors:  # mmengine swaps the live and the averaged weights when it saves
+            averaging = {prefix: int(prefix.startswith("state_dict.")) for prefix in averaging}
         first, *rivals = (prefix for prefix, count in averaging.items() if count == max(averaging.values()))
         chosen = self.under(first)
         for rival in rivals:
@@ -70,7 +75,20 @@ class Checkpoint(NamedTuple):
             if other.keys() != chosen.keys() or not all(value.equal(chosen[key]) for key, value in other.items()):
                 raise ValueError(f"{path}: holds different networks under {first!r} and {rival!r}; save one alone")
         self._mention_siblings(path, first, tuple(averaging))
+        if not averaging[first]:
+            self._mention_unused_average(path, first)
         return chosen
+
+    def _mention_unused_average(self, path: Path, prefix: str) -> None:
+        """Some trainers keep the average as a list, or under other names, which does not tell which tensor is which."""
+        for key, value in self.tensors.items():
+            if value.ndim > 1 and not key.startswith(prefix) and (_AVERAGED.search(key) or "shadow" in key):
+                used, unused = prefix.removesuffix("."), key.rpartition(".")[0] or key
+                text = (
+                    f"using the live weights under {used!r}, since the averaged ones under {unused!r} have other names"
+                )
+                warnings.warn(f"{path}: {text}", stacklevel=5)
+                return
 
     def _mention_siblings(self, path: Path, prefix: str, copies: tuple[str, ...]) -> None:
         """Weights beside the network may be a discriminator's, or those of a larger network that holds this one."""
@@ -121,10 +139,12 @@ class _Skipped:
 
 
 def _unpickle(path: Path) -> Any:
-    stand_ins: list[Any] = [(_Skipped, name) for name in _OPTION_CLASSES]
-    stand_ins += [(OrderedDict, name) for name in _OPTION_DICTIONARIES]
-    with path.open("rb") as file, warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(stand_ins):
+    stand_ins = dict.fromkeys(_OPTION_CLASSES, _Skipped) | dict.fromkeys(_OPTION_DICTIONARIES, OrderedDict)
+    allowed: list[Any] = [(kind, name) for name, kind in stand_ins.items()]
+    with path.open("rb") as file, warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(allowed):
         try:
+            if file.peek().startswith(MAGIC):
+                return read_legacy(file, stand_ins | dict.fromkeys(_PLAIN_VALUES, _Skipped))
             return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # a damaged pickle can raise nearly anything
             file.seek(0)

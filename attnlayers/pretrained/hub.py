@@ -10,6 +10,7 @@ from ..fused.stock import stock_class
 from ..models.adapter import as_image_model
 from ..models.base import ModelWithSettings
 from ..models.image_model import ImageModel
+from ..torch_private import uncompiled
 from .saved import CONFIG, WEIGHTS, config_of, save_pretrained, to_json
 from .sources import hub_errors
 
@@ -39,7 +40,7 @@ def push_to_hub(
     """
     with tempfile.TemporaryDirectory() as temporary:
         save_pretrained(model, temporary)
-        card = model_card(getattr(model, "_orig_mod", model), repo_id)
+        card = model_card(uncompiled(model), repo_id)
         Path(temporary, CARD).write_text(card, encoding="utf-8")
         return upload(Path(temporary), repo_id, private=private, overwrite=overwrite, token=token, replace_card=False)
 

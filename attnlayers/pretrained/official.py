@@ -12,7 +12,7 @@ from ..fused.stock import stock_class
 from ..models.key_layout import OWN_KEYS, KeyLayout, State
 from ..models.registry import Architecture, architectures
 from ..storage import atomic
-from .saved import config_of, empty_model, fill, make_config, overridden, to_json
+from .saved import check_loadable, config_of, empty_model, fill, make_config, overridden, to_json
 from .tensors import check_tensors, write_safetensors
 
 CONFIG_KEY = "attnlayers_config"
@@ -71,6 +71,7 @@ def export_official(model: nn.Module, path: Path, replace: bool = True) -> None:
     if path.suffix not in (".pth", ".safetensors"):
         raise ValueError(f"{path}: the name must end in .pth or .safetensors")
     config, layout = config_of(model), layout_of(stock_class(model))
+    check_loadable(model)
     state = {key: value.cpu().contiguous() for key, value in (layout.weights(model) | layout.extras(model)).items()}
     lost = layout.lost_settings(config["settings"], state)
     if lost and layout.has_other_readers:

@@ -18,6 +18,8 @@ from ..fused.stock import stock_class
 from ..models.image_model import degradation_of, set_degradation
 from ..models.registry import Architecture, architecture_named, architecture_of, settings_of, with_lists
 from ..storage import atomic
+from ..torch_private import uncompiled
+from .comparison import different_behaviour, different_part
 from .tensors import check_tensors, read_safetensors, write_safetensors
 
 FORMAT_VERSION = 1
@@ -40,14 +42,15 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, dtype: 
         None. The folder now holds ``config.json`` and ``model.safetensors``.
 
     Raises:
-        ValueError: If the model's class is not registered, or its settings would not build it again.
+        ValueError: If the model's class is not registered, or it has been changed so that its settings would not
+            build it again. The message names the part that differs.
         FileExistsError: If the folder has another program's ``config.json`` or ``model.safetensors``.
     """
-    model = getattr(model, "_orig_mod", model)
+    model = uncompiled(model)
     config = config_of(model)
     weights = {key: x.to("cpu", dtype if x.is_floating_point() else None) for key, x in model.state_dict().items()}
-    # Check that the model can be loaded again, before it replaces one that can.
-    check_tensors("the model to save", weights, empty_model("the model to save", config).state_dict())
+    check_loadable(model)
+    check_tensors("the model to save", weights, model.state_dict())  # a narrower dtype can overflow
     folder = Path(folder).expanduser()
     replace = _holds_our_model(folder)
     header = {"format": "pt"}
@@ -57,6 +60,23 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, dtype: 
     with atomic(folder / WEIGHTS, replace) as weights_path, atomic(folder / CONFIG, replace) as config_path:
         config_path.write_text(to_json(config) + "\n", encoding="utf-8")
         write_safetensors(weights_path, weights, header)
+
+
+def difference(model: nn.Module) -> str | None:
+    """Describe how a registered model differs from the one that loading it would give, if it does."""
+    rebuilt = empty_model("the model to save", config_of(model))
+    if part := different_part(model, rebuilt):
+        return part
+    state = {key: x.to("cpu", copy=True) for key, x in model.state_dict().items()}
+    return different_behaviour(model, fill(rebuilt, "the model to save", state))
+
+
+def check_loadable(model: nn.Module) -> None:
+    if change := difference(model):
+        raise ValueError(
+            f"cannot save this {stock_class(model).__name__}, because it would load as another model: {change}. "
+            "Make the change in the constructor of a class under @al.register_model, or save the model's state_dict()"
+        )
 
 
 def _holds_our_model(folder: Path) -> bool:

@@ -39,7 +39,8 @@ def train(
             trained, so it stays as it is.
         loss: A function from outputs and targets, both (B, C, H, W), to one number, in place of the recipe's losses.
         overrides: Changes of the recipe's keys, such as ``{"steps": 500, "data.batch": 8}``.
-        inputs: The folder of the originals' low-resolution inputs, if they are not found by themselves.
+        inputs: The folder of the originals' low-resolution inputs, if they are not found by themselves. With
+            ``"none"``, every image of ``data`` is an original.
         val: Images to validate on. Left out, a few of ``data`` are held out.
         val_inputs: The folder of their inputs.
         unpaired: Further inputs that have no original, for the recipe's teacher to label.
@@ -60,5 +61,10 @@ def train(
 
     others = (None if path is None else Path(path).expanduser() for path in (inputs, val, val_inputs, unpaired))
     folders = Folders(Path(data).expanduser(), *others)
+    for key in overrides or ():
+        if model is not None and key.partition(".")[0] in ("model", "settings", "init"):
+            raise ValueError(f"the override {key} has no effect, because a model is given")
+        if loss is not None and key.removeprefix("finish.").partition(".")[0] == "loss":
+            raise ValueError(f"the override {key} has no effect, because a loss is given")
     loaded = load_recipe(os.fspath(recipe), overrides)
     return launch(loaded, folders, Path(out).expanduser(), model, loss, device, quiet)

@@ -82,12 +82,21 @@ def load_checkpoint(path: Path) -> tuple[Record, dict[str, Tensor]]:
         raise ValueError(f"{path}: its record is damaged ({error})") from None
 
 
-def differences(stored: Any, given: Any, key: str = "") -> list[str]:
-    """Where two recipes differ, a line a key."""
-    if isinstance(stored, GanRecipe) != isinstance(given, GanRecipe):  # no other key is comparable
-        return differences(stored.model, given.model, "model")
-    stored, given = (msgspec.json.decode(msgspec.json.encode(x)) for x in (stored, given))
-    if isinstance(stored, dict) and isinstance(given, dict):
-        names = sorted(stored.keys() | given.keys())
-        return [line for n in names for line in differences(stored.get(n), given.get(n), f"{key}.{n}".lstrip("."))]
-    return [] if stored == given or key in MACHINE_KEYS else [f"{key} was {stored!r} and is now {given!r}"]
+def differences(stored: SuperresRecipe | GanRecipe, given: SuperresRecipe | GanRecipe) -> list[str]:
+    """Where two recipes differ in a way that changes a run, a line a key."""
+    ignored = {*MACHINE_KEYS, *(stored.idle_keys().keys() & given.idle_keys().keys())}
+    if stored.idle_keys().keys() & {"finish.fraction"} and "finish.patch" in given.idle_keys():
+        ignored.add("finish.fraction")  # neither has a finish that changes anything
+
+    def compare(old: Any, new: Any, key: str) -> list[str]:
+        if old == new or key in ignored:
+            return []
+        if isinstance(old, dict) and isinstance(new, dict):
+            names = sorted(old.keys() | new.keys())
+            return [line for n in names for line in compare(old.get(n), new.get(n), f"{key}.{n}".lstrip("."))]
+        return [f"{key} was {old!r} and is now {new!r}"]
+
+    if type(stored) is not type(given):  # no other key is comparable
+        return compare(stored.model, given.model, "model")
+    old, new = (msgspec.json.decode(msgspec.json.encode(each)) for each in (stored, given))
+    return compare(old, new, "")

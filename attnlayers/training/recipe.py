@@ -2,7 +2,8 @@
 
 import os
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -10,6 +11,8 @@ from typing import Any, Literal, get_args, get_origin
 import msgspec
 
 from ..checks import check_choice, suggest
+from .degradation_schemas import RealMix
+from .overrides import Text, likeliest, read_as, setting_types
 from .schema_types import Table
 from .schemas import GanRecipe, SuperresRecipe, schema_of
 
@@ -23,19 +26,21 @@ def shipped_recipes() -> dict[str, Path]:
 
 def load_recipe(name: str, overrides: Mapping[str, Any] | None = None) -> SuperresRecipe | GanRecipe:
     """Read a file or a shipped recipe, and apply overrides such as ``{"data.batch": 8}``."""
-    table = _read(_locate(name, Path()), ())
-    for key, value in (overrides or {}).items():
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        for part in reversed(key.split(".")):
-            value = {part: value}
-        table = _merge(table, value)
-    schema = schema_of(table)
+    path, overrides = _locate(name, Path()), dict(overrides or {})
+    table = _read(path, ())
     try:
+        for key in sorted(overrides, key=lambda key: key not in ("model", "init")):  # these decide the others' types
+            if isinstance(overrides[key], Text):
+                overrides[key] = _typed(table, key, overrides[key])
+            table = _with_override(table, key, overrides[key])
+        schema = schema_of(table)
         _check_keys(table, schema)
         _check_choices(table, schema)
-        return msgspec.convert(table, schema)
+        recipe = msgspec.convert(table, schema)
+        _check_effects(recipe, _keys(_parse(path)), _keys(overrides))
     except ValueError as error:
         raise ValueError(f"recipe {name}: {str(error).replace('$.', '')}") from None
+    return recipe
 
 
 def _locate(name: str, folder: Path) -> Path:
@@ -47,16 +52,20 @@ def _locate(name: str, folder: Path) -> Path:
     return shipped[name]
 
 
-def _read(path: Path, variants: tuple[Path, ...]) -> dict[str, Any]:
-    """A recipe's table, over that of its ``base``."""
-    if path.resolve() in variants:
-        raise ValueError(f"{path}: this recipe is its own base")
+def _parse(path: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise ValueError(f"{path}: not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path}: not valid TOML: {error}") from None
+
+
+def _read(path: Path, variants: tuple[Path, ...]) -> dict[str, Any]:
+    """A recipe's table, over that of its ``base``."""
+    if path.resolve() in variants:
+        raise ValueError(f"{path}: this recipe is its own base")
+    table = _parse(path)
     if "base" not in table:
         return table
     return _merge(_read(_locate(str(table.pop("base")), path.parent), (*variants, path.resolve())), table)
@@ -71,18 +80,56 @@ def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def parse_overrides(texts: Iterable[str]) -> dict[str, Any]:
-    """From the command line's ``data.batch=8``, whose values are TOML."""
-    overrides = {}
-    for text in texts:
-        key, equals, raw = (part.strip() for part in text.partition("="))
-        if not key or not equals:
-            raise ValueError(f"--set takes key=value, not {text!r}")
+def _with_override(table: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """One entry of a table of weights, such as ``loss.fourier``, changes that entry and keeps the others."""
+    *parents, name = key.split(".")
+    changes = {name: os.fspath(value) if isinstance(value, os.PathLike) else value}
+    if schema_of(table) is SuperresRecipe:
+        loss, finish, real = table.get("loss", "l1"), _inner(table, "finish"), _inner(table, "real")
+        weights = {
+            "loss": loss,
+            "finish.loss": finish.get("loss", loss),
+            "real.resampling": real.get("resampling", RealMix().resampling),
+        }.get(".".join(parents), {})
+        changes = ({weights: 1} if isinstance(weights, str) else weights if isinstance(weights, dict) else {}) | changes
+    for parent in reversed(parents):
+        changes = {parent: changes}
+    return _merge(table, changes)
+
+
+def _inner(table: dict[str, Any], name: str) -> dict[str, Any]:
+    return table[name] if isinstance(table.get(name), dict) else {}
+
+
+def _typed(table: dict[str, Any], key: str, text: Text) -> Any:
+    parent, _, name = key.rpartition(".")
+    if parent == "settings":
         try:
-            overrides[key] = tomllib.loads(f"value = {raw}")["value"]
-        except tomllib.TOMLDecodeError:
-            overrides[key] = raw  # the shell has taken a string's quotes
-    return overrides
+            return read_as(text, setting_types(table).get(name, Any))
+        except ValueError as error:
+            raise ValueError(f"{key} cannot be {str(text)!r}: {error}") from None
+    schema = schema_of(table)
+    fields = msgspec.structs.fields(_tables(schema).get(parent, Table) if parent else schema)
+    with suppress(ValueError):  # the checks of the whole recipe will explain it
+        return read_as(text, next((each.type for each in fields if each.name == name), Any))
+    return likeliest(text)
+
+
+def _check_effects(recipe: SuperresRecipe | GanRecipe, written: Iterable[str], overridden: Collection[str]) -> None:
+    """Refuse a key that the run would ignore, unless it is inherited, or an override has switched its part off."""
+    if {"steps", "minutes"} <= set(overridden):
+        raise ValueError("give either steps or minutes")
+    for idle, (switch, need) in recipe.idle_keys().items():
+        is_switched_off = any(key.startswith(switch) for key in overridden)
+        for key in [*overridden, *([] if is_switched_off else written)]:
+            if key == idle or key.startswith(f"{idle}."):
+                raise ValueError(f"{key} has no effect without {need}")
+
+
+def _keys(table: Mapping[str, Any]) -> list[str]:
+    """The dotted name of each value in the table."""
+    nested = ((key, _keys(value) if isinstance(value, dict) else [""]) for key, value in table.items())
+    return [f"{key}.{rest}".rstrip(".") for key, inner in nested for rest in inner]
 
 
 def _tables(schema: type[Table]) -> dict[str, type[Table]]:

@@ -12,6 +12,7 @@ from .schema_types import BelowOne, Count, Fraction, Positive, Seed, Table, Weig
 
 LossName = Literal["l1", "l2", "charbonnier", "fourier", "chroma", "perceptual", "adversarial"]
 Loss = LossName | dict[LossName, Weight]
+IdleKeys = dict[str, tuple[str, str]]  # for each key that the run ignores: the key that decides so, and what it needs
 # These change only the rounding, so they may differ when a run is resumed.
 MACHINE_KEYS = ("precision", "compile", "checkpointing", "accumulate", "workers")
 
@@ -86,6 +87,11 @@ def _weights(loss: Loss) -> dict[str, float]:
     """Return the losses' weights in a fixed order, so that the rounding of their sum never depends on the recipe."""
     table = {loss: 1.0} if isinstance(loss, str) else loss
     return {name: table[name] for name in get_args(LossName) if table.get(name)}
+
+
+def _idle(*rules: tuple[str, object, str, str]) -> IdleKeys:
+    """Each rule has some keys, whether they have an effect, the key that decides this, and what they need."""
+    return {key: (switch, need) for keys, has_effect, switch, need in rules if not has_effect for key in keys.split()}
 
 
 class SuperresRecipe(Table, frozen=True):
@@ -165,6 +171,21 @@ class SuperresRecipe(Table, frozen=True):
             changes[name] = msgspec.convert(settings, DEGRADATIONS[name])
         return msgspec.structs.replace(self, **changes)
 
+    def idle_keys(self) -> IdleKeys:
+        finish, real = self.finish, self.real or RealMix()
+        changes_at_end = bool(finish.patch or finish.batch or finish.loss)
+        return _idle(
+            ("finish.patch finish.batch finish.loss", finish.fraction, "finish.fraction", "a finish.fraction above 0"),
+            ("data.prefer", self.data.draws > 1, "data.draws", "data.draws above 1"),
+            ("perceptual", self.uses("perceptual"), "loss", "the perceptual loss"),
+            ("discriminator", self.uses("adversarial"), "loss", "the adversarial loss"),
+            ("real.blur_sigma", real.blur, "real.blur", "a real.blur above 0"),
+            ("real.noise_level real.grain real.grey_noise", real.noise, "real.noise", "a real.noise above 0"),
+            ("real.jpeg_quality real.jpeg_subsampling", real.jpeg, "real.jpeg", "a real.jpeg above 0"),
+            ("real.webp_quality", real.webp, "real.webp", "a real.webp above 0"),
+            ("finish.fraction", changes_at_end or not finish.fraction, "finish", "a finish.patch, batch or loss"),
+        )
+
     def uses(self, loss: LossName) -> bool:
         return any(loss in phase.loss for _, phase in self.phases())
 
@@ -230,6 +251,17 @@ class GanRecipe(Table, frozen=True):
     def __post_init__(self) -> None:
         for key in self.settings.keys() & {"sizes", "in_chans"}:
             raise ValueError(f"settings.{key} comes from the image and the table 'pyramid'")
+
+    def idle_keys(self) -> IdleKeys:
+        return _idle(
+            ("loss.penalty", self.loss.kind == "wgan-gp", "loss.kind", 'loss.kind = "wgan-gp"'),
+            (
+                "optimizer.stage_factor",
+                self.optimizer.trained_stages > 1,
+                "optimizer.trained_stages",
+                "several trained_stages",
+            ),
+        )
 
 
 def schema_of(table: Mapping[str, Any]) -> type[SuperresRecipe] | type[GanRecipe]:

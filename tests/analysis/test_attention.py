@@ -3,6 +3,7 @@ import torch
 from torch.testing import assert_close
 
 import attnlayers as al
+from attnlayers.fused.fuse import fused_view
 
 from ..helpers import randomise, small
 
@@ -29,7 +30,7 @@ def seen(weights):
     ],
 )
 def test_each_head_sums_to_one_over_the_pixels_that_it_sees(layer, more, extents):
-    weights = al.attention_map(al.fuse(layer), torch.randn(16, HEIGHT, WIDTH), *more, pixel=PIXEL)
+    weights = al.attention_map(fused_view(layer), torch.randn(16, HEIGHT, WIDTH), *more, pixel=PIXEL)
     assert [seen(head) for head in weights] == extents
     assert_close(weights.sum((1, 2)), torch.ones(len(extents)))
 

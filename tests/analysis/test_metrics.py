@@ -20,9 +20,9 @@ def test_psnr_and_ssim_equal_scikit_images(border):
     assert ssim(output, truth, border) == pytest.approx(expected, abs=1e-9)
 
 
-def test_grey_scores_as_its_rgb_copy():
+def test_grey_scores_as_the_channels_of_its_rgb_copy():
     x, y = torch.rand(2, 1, 20, 20)
-    assert psnr(x, y) == pytest.approx(psnr(x.expand(3, -1, -1), y.expand(3, -1, -1)))
+    assert psnr(x, y) == pytest.approx(psnr(x.expand(3, -1, -1), y.expand(3, -1, -1), rgb=True))
 
 
 def test_images_that_cannot_be_compared():

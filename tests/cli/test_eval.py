@@ -1,11 +1,16 @@
 import json
+import math
 import os
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+import tifffile
+import torch
+from torch import nn
 
+import attnlayers as al
 from attnlayers.pretrained.catalogue import CATALOGUE
 
 from ..helpers import noise, run, write
@@ -93,3 +98,33 @@ def test_models_lists_the_catalogue():
     assert all(word in lines[-2] for word in ("0.41M", "31.88", "bicubic", "MIT"))
     listed = json.loads(run("models", "--json").out)["models"]
     assert ([each["name"] for each in listed], listed[-1]["measured"]["Set5"]) == (list(CATALOGUE), 31.88)
+
+
+def test_one_grey_channel_is_scored_as_it_is_and_colour_on_luma(tmp_path):
+    clean, network = torch.full((1, 32, 32), 100, dtype=torch.uint8), lambda channels: nn.Conv2d(channels, channels, 1)
+    plain, on_luma = 20 * math.log10(255 / 10), 20 * math.log10(255 / 10 * 255 / 219)
+    assert al.psnr(clean + 10, clean) == pytest.approx(plain)
+    for channels in (1, 3):
+        for folder, level in (("HR", 100), ("LR", 110)):
+            write(tmp_path / f"{channels}/{folder}/a.png", np.full((32, 32, channels), level, np.uint8))
+
+    def score(model_channels, file_channels):
+        model = network(model_channels)
+        nn.init.dirac_(model.weight), nn.init.zeros_(model.bias)
+        return al.evaluate(model, tmp_path / str(file_channels)).psnr
+
+    assert [score(1, 1), score(3, 1), score(1, 3), score(3, 3)] == pytest.approx([plain, on_luma, on_luma, on_luma])
+    assert al.evaluate("bicubic", tmp_path / "1", scale=1).psnr == pytest.approx(plain)
+
+
+@pytest.mark.parametrize(("bands", "photometric"), [(8, "minisblack"), (5, "rgb")])
+def test_an_image_of_more_bands_is_refused_by_eval_and_train(bands, photometric, tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    extra = ["unspecified"] * (bands - (3 if photometric == "rgb" else 1))
+    options = {"photometric": photometric, "planarconfig": "contig", "extrasamples": extra}
+    tifffile.imwrite(folder / "a.tif", noise(64, 64, bands, np.uint16), **options)
+    for result in (
+        run("eval", "bicubic", folder),
+        run("train", "finetune", "--data", folder, "--out", tmp_path / "run"),
+    ):
+        assert (result.code, f"a.tif: has {bands} bands" in result.err) == (1, True)

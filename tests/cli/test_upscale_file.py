@@ -129,7 +129,7 @@ def test_frames_are_never_dropped(upscale, tmp_path, suffix):
 def test_a_format_that_cannot_hold_the_image_is_refused_before_computing(
     upscale, tmp_path, image, output, message, monkeypatch
 ):
-    monkeypatch.delattr("attnlayers.imaging.upscaler.Upscaler.run")
+    monkeypatch.delattr("attnlayers.imaging.upscaling.runner.Upscaler.run")
     assert_refused(upscale(write(tmp_path / "in.png", image), tmp_path / output), message, tmp_path, "in.png")
 
 
@@ -164,7 +164,7 @@ def test_a_result_that_is_not_finite_is_never_saved(tmp_path):
     [
         (["--memory", "3"], "such as 3GB"),
         (["--memory", "20MB"], "not enough memory"),
-        (["--scale", "nan"], "--scale must be"),
+        (["--scale", "nan"], "scale must be"),
         (["--scale", 2, "--width", 9], "not both"),
         (["--tile", 0], "tile must be"),
         (["--format", "jpg"], "contradicts"),
@@ -179,3 +179,15 @@ def test_bad_options_get_one_line(upscale, tmp_path, options, message):
     assert (result.code != 0, last.startswith("error: "), message in last) == (True, True, True)
     assert all(" on cpu in " in line for line in before)
     assert not (tmp_path / "out.png").exists()
+
+
+def test_python_has_the_commands_call_from_file_to_file(tmp_path):
+    source, model = write(tmp_path / "a.png", noise(20, 30, 4, np.uint16)), al.from_pretrained("mlaan-x2")
+    assert run("upscale", source, "-o", tmp_path / "command.png", "--model=mlaan-x2", "--width=45").code == 0
+    result = al.upscale_file(model, str(source), tmp_path / "python.png", width=45)
+    assert result.read_bytes() == (tmp_path / "command.png").read_bytes()
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        al.upscale_file(model, source, result)
+    with pytest.raises(ValueError, match="never overwritten"):
+        al.upscale_file(model, source, source, overwrite=True)
+    assert read(al.upscale_file(model, source, result, overwrite=True)).shape == (40, 60, 4)

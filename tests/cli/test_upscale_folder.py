@@ -8,7 +8,7 @@ import time
 import pytest
 
 import attnlayers as al
-from attnlayers.imaging.upscaler import Upscaler
+from attnlayers.imaging.upscaling.runner import Upscaler
 from attnlayers.storage import scratch
 
 from ..helpers import noise, read, run, small, write

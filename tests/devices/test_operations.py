@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import attnlayers as al
 from attnlayers.devices import float32_precision
+from attnlayers.fused.fuse import fused_view
 from attnlayers.layers.drop_path import DropPath
 from attnlayers.ops.backends.sdpa_call import fused_attention
 
@@ -57,7 +58,7 @@ def test_sdpa_avoids_cudnn_unless_the_user_insists(monkeypatch):
 def test_fusing_changes_nothing_on_another_device(name):
     model, image = small(name).to("meta"), torch.empty(1, 3, 12, 12, device="meta")
     operators = []
-    for each in (model, al.fuse(model)):
+    for each in (model, fused_view(model)):
         with torch.no_grad(), Calls() as calls:
             each(image)
         operators.append([name for name, _ in calls.calls])

@@ -1,4 +1,5 @@
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partialmethod
 from unittest import mock
 
@@ -156,7 +157,7 @@ def test_every_tensor_of_a_batch_is_pinned(images, monkeypatch):
     loader = batches.Batches(Sampler(checked(images), 0, RealMix(webp=0.3)), 3, CPU)
     monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext())
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: "pinned")
-    batch = batches._pinned(loader.reader.read(Data(patch=8), 0), CUDA)
+    batch = replace(loader.reader, device=CUDA).read(Data(patch=8), 0)
     assert ([group.targets.pixels for group in batch.groups], batch.finished) == (["pinned"], [("pinned", "pinned")])
 
 

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 import attnlayers as al
-from attnlayers.imaging import upscale_file, upscaler
+from attnlayers.imaging.upscaling import file_to_file, runner
 
 from ..helpers import noise, randomise, read, run, small, write
 
 
 @pytest.fixture
 def as_gpu(monkeypatch):
-    return lambda: monkeypatch.setattr(upscaler, "has_own_memory", lambda device: True)
+    return lambda: monkeypatch.setattr(runner, "has_own_memory", lambda device: True)
 
 
 def watched(model):
@@ -53,9 +53,9 @@ def test_running_out_of_memory_shrinks_the_batch_before_the_tiles(as_gpu):
 def test_each_memory_has_its_own_budget(as_gpu, monkeypatch):
     as_gpu()
     shape, lines = (600, 600, 3), []
-    on_gpu = upscaler.Upscaler(small("mlaan-x2").to("meta"), memory=20_000_000, report=lines.append)
+    on_gpu = runner.Upscaler(small("mlaan-x2").to("meta"), memory=20_000_000, report=lines.append)
     free = {"cpu": 10**10, "meta": 10**10}
-    monkeypatch.setattr(upscaler, "free_memory", lambda device: free[device.type])
+    monkeypatch.setattr(runner, "free_memory", lambda device: free[device.type])
     assert (on_gpu.plan(shape, 0).tile, lines) == (256, [])  # although a tile's activations alone take 150 MB
     free["meta"] = 10**8
     assert on_gpu.plan(shape, 0).tile < 256
@@ -78,7 +78,7 @@ def test_an_image_is_encoded_while_the_next_is_enlarged(as_gpu, tmp_path, monkey
         write(tmp_path / f"in/{index}.png", noise(12, 12, seed=index))
     assert run("upscale", tmp_path / "in", "-o", tmp_path / "alone", "--model", tmp_path / "net").code == 0
 
-    enlarge, encode, started = upscaler.Upscaler.run, upscale_file.encode, threading.Semaphore(0)
+    enlarge, encode, started = runner.Upscaler.run, file_to_file.encode, threading.Semaphore(0)
 
     def announce(*arguments):
         started.release()
@@ -92,8 +92,8 @@ def test_an_image_is_encoded_while_the_next_is_enlarged(as_gpu, tmp_path, monkey
         return encode(image, metadata, partial, path)
 
     as_gpu()
-    monkeypatch.setattr(upscaler.Upscaler, "run", announce)
-    monkeypatch.setattr(upscale_file, "encode", encode_once_the_next_has_started)
+    monkeypatch.setattr(runner.Upscaler, "run", announce)
+    monkeypatch.setattr(file_to_file, "encode", encode_once_the_next_has_started)
     result = run("upscale", tmp_path / "in", "-o", tmp_path / "out", "--model", tmp_path / "net")
     assert (result.code, "2 written, 0 skipped as finished, 1 failed" in result.err) == (1, True)
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [".attnlayers-finished", "0.png", "2.png"]

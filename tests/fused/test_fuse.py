@@ -1,11 +1,11 @@
-"""What `fuse` promises: a twin that shares the parameters, and that is never different from the plain module."""
+"""What `fuse` promises: results that are never different from the plain module's."""
 
 import copy
-import gc
 import io
+import math
 import subprocess
 import sys
-import weakref
+import threading
 
 import pytest
 import torch
@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import attnlayers as al
-from attnlayers.fused import pool, tails
+from attnlayers.fused import buffers, tails
+from attnlayers.fused.fuse import fused_view
 
 from ..helpers import Recorder, gradients, noise, operators_of, randomise, run, small, write
 from ..layers.cases import BY_NAME
@@ -44,12 +45,12 @@ def made(case):
 def test_a_fused_network_equals_the_plain_one(family, scale, monkeypatch):
     monkeypatch.setattr(tails, "BAND_PIXELS", 1)
     model, image = small(f"{family}-x4", dim=32, scale=scale), torch.rand(2, 3, 37, 6)
-    types, twin = [type(module) for module in model.modules()], al.fuse(model)
-    assert_close(twin(image), model(image), rtol=0, atol=1e-5)
-    assert family == "carn-m" or operators_of(twin, image) & {*KERNELS, "attnlayers.convolution"}
-    assert isinstance(twin, type(model))
+    types, fused = [type(module) for module in model.modules()], fused_view(model)
+    assert_close(fused(image), model(image), rtol=0, atol=1e-5)
+    assert family == "carn-m" or operators_of(fused, image) & {*KERNELS, "attnlayers.convolution"}
+    assert isinstance(fused, type(model))
     assert [type(module) for module in model.modules()] == types
-    assert [(name, id(x)) for name, x in twin.named_parameters()] == [
+    assert [(name, id(x)) for name, x in fused.named_parameters()] == [
         (name, id(x)) for name, x in model.named_parameters()
     ]
 
@@ -58,12 +59,12 @@ def test_a_fused_network_equals_the_plain_one(family, scale, monkeypatch):
 def test_a_heavy_tail_never_holds_its_whole_map_unless_it_is_watched(name):
     model, image, seen = small(name), torch.rand(1, 3, 256, 128), []
     last = model.tail.image if name == "hat-x4" else model.tail
-    twin, whole = al.fuse(model), last.in_channels * 1024 * 512
+    fused, whole = fused_view(model), last.in_channels * 1024 * 512
     with Recorder() as recorder:
-        twin(image)
+        fused(image)
     assert recorder.largest < whole / 2
     last.register_forward_hook(lambda module, inputs, out: seen.append(inputs[0].numel()))
-    twin(image)
+    fused(image)
     assert seen == [whole]
 
 
@@ -73,43 +74,44 @@ def test_other_peoples_modules_stay_as_they_are():
         nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), block, nn.BatchNorm2d(32), block),
         torch.randn(2, 32, 5, 7),
     )
-    twin = al.fuse(model)
-    assert (twin[0], twin[2], twin[3]) == (model[0], model[2], twin[1])
-    assert twin[1] is not block
-    assert al.fuse(model[0]) is model[0]
-    assert al.fuse(twin) is twin
-    assert_close(twin(x), model(x), **CLOSE)
+    fused = fused_view(model)
+    assert (fused[0], fused[2], fused[3]) == (model[0], model[2], fused[1])
+    assert fused[1] is not block
+    expected = model(x)
+    assert_close(fused(x), expected, **CLOSE)
+    assert al.fuse(model) is model
+    assert [type(part) for part in model] == [type(part) for part in fused]
+    assert_close(model(x), expected, **CLOSE)
     with pytest.raises(TypeError, match="not str"):
         al.fuse("mlaan-x4")
 
 
 @every_block
-def test_the_twin_follows_the_weights(case):
+def test_a_fused_block_follows_the_weights(case):
     layer, inputs = made(case)
-    twin = al.fuse(layer)
+    fused = fused_view(layer)
     changes = [
         lambda: randomise(layer, 0.1),
         lambda: layer.load_state_dict(made(case)[0].state_dict(), assign=True),
         lambda: layer.to(memory_format=torch.channels_last),
     ]
     for change in changes:
-        twin(*inputs)
+        fused(*inputs)
         change()
-        assert_close(twin(*inputs), layer(*inputs), **CLOSE)
-        assert operators_of(twin, *inputs) & KERNELS
+        assert_close(fused(*inputs), layer(*inputs), **CLOSE)
+        assert operators_of(fused, *inputs) & KERNELS
     layer.double()
-    assert_close(twin(*(x.double() for x in inputs)), layer(*(x.double() for x in inputs)), rtol=0, atol=0)
+    assert_close(fused(*(x.double() for x in inputs)), layer(*(x.double() for x in inputs)), rtol=0, atol=0)
 
 
 @every_block
 def test_a_hook_on_any_part_is_called_whenever_it_was_added(case):
     layer, inputs = made(case)
-    twin = al.fuse(layer)
+    fused = al.fuse(layer)
     for name, part in layer.named_modules():
         calls = []
         with part.register_forward_hook(lambda *_, calls=calls: calls.append(1)):
-            assert al.fuse(layer) is layer
-            twin(*inputs)
+            fused(*inputs)
         assert calls == [1], name
 
 
@@ -124,11 +126,14 @@ def test_any_replaced_part_is_used(case):
             return torch.utils._pytree.tree_map(lambda y: 2 * y, self.part(*inputs))
 
     layer, inputs = made(case)
-    twin = al.fuse(layer)
+    fused = al.fuse(copy.deepcopy(layer))
     for name, part in list(layer.named_modules())[1:]:
+        own = fused.get_submodule(name)
         layer.set_submodule(name, Doubled(part))
-        assert_close(twin(*inputs), layer(*inputs), rtol=0, atol=0)
+        fused.set_submodule(name, Doubled(own))
+        assert_close(fused(*inputs), layer(*inputs), rtol=0, atol=0)
         layer.set_submodule(name, part)
+        fused.set_submodule(name, own)
 
 
 @pytest.mark.parametrize(
@@ -153,15 +158,15 @@ def test_any_replaced_part_is_used(case):
 def test_a_part_of_the_stock_class_with_other_settings_is_respected(name, path, part):
     layer, inputs = made(BY_NAME[name])
     layer.set_submodule(path, randomise(part(), 0.3))
-    assert_close(al.fuse(layer)(*inputs), layer(*inputs), rtol=1e-5, atol=1e-5)
+    assert_close(fused_view(layer)(*inputs), layer(*inputs), rtol=1e-5, atol=1e-5)
 
 
 def test_drop_path_follows_the_mode():
     layer, x = al.HAB(8, drop_path=0.9), torch.randn(8, 8, 3, 3)
-    twin = al.fuse(layer)
-    assert not twin(x).allclose(twin(x))
+    fused = fused_view(layer)
+    assert not fused(x).allclose(fused(x))
     layer.eval()
-    assert operators_of(twin, x) & KERNELS
+    assert operators_of(fused, x) & KERNELS
 
 
 @every_block
@@ -174,36 +179,36 @@ def test_gradients_and_their_gradients_equal_the_plain_ones(case):
         (slope,) = torch.autograd.grad(tree_leaves(module(*inputs))[0].sin().sum(), inputs[0], create_graph=True)
         return gradients(module(*inputs), leaves), gradients(slope, leaves)
 
-    assert_close(derivatives(al.fuse(layer)), derivatives(layer), rtol=1e-3, atol=1e-3)
+    assert_close(derivatives(fused_view(layer)), derivatives(layer), rtol=1e-3, atol=1e-3)
 
 
 @every_block
 def test_calls_that_the_kernels_cannot_take(case):
     layer, inputs = made(case)
-    twin, expected = al.fuse(layer), layer(*inputs)
+    fused, expected = fused_view(layer), layer(*inputs)
     with al.attention_backend("sdpa"):
-        assert not operators_of(twin, *inputs) & KERNELS
+        assert not operators_of(fused, *inputs) & KERNELS
     with pytest.raises(ValueError, match=r"\(B, 16, H, W\)"):
-        twin(inputs[0][:, 1:], *inputs[1:])
-    for graph in (torch.fx.symbolic_trace(twin), torch.export.export(twin, tuple(inputs)).module()):
+        fused(inputs[0][:, 1:], *inputs[1:])
+    for graph in (torch.fx.symbolic_trace(fused), torch.export.export(fused, tuple(inputs)).module()):
         assert not [name for name in operators_of(graph, *inputs) if name in KERNELS]
         assert_close(graph(*inputs), expected, **CLOSE)
-    assert al.count_cost(twin, *(x.shape for x in inputs)) == al.count_cost(layer, *(x.shape for x in inputs))
+    assert al.count_cost(fused, *(x.shape for x in inputs)) == al.count_cost(layer, *(x.shape for x in inputs))
 
 
 @every_block
 def test_the_kernels_run_under_vmap_autocast_and_the_compiler(case):
     torch.compiler.reset()
     layer, inputs = made(case)
-    twin, expected = al.fuse(layer), layer(*inputs)
-    mapped = torch.vmap(twin)(*(x[:, None] for x in inputs))
+    fused, expected = fused_view(layer), layer(*inputs)
+    mapped = torch.vmap(fused)(*(x[:, None] for x in inputs))
     assert_close([y[:, 0] for y in tree_leaves(mapped)], tree_leaves(expected), **CLOSE)
     with torch.autocast("cpu"):
         halves = [x.bfloat16() for x in inputs]
-        assert tree_leaves(twin(*halves))[0].dtype == tree_leaves(layer(*halves))[0].dtype
-        assert operators_of(twin, *halves) & KERNELS
+        assert tree_leaves(fused(*halves))[0].dtype == tree_leaves(layer(*halves))[0].dtype
+        assert operators_of(fused, *halves) & KERNELS
     graphs = []
-    compiled = torch.compile(twin, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    compiled = torch.compile(fused, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
     assert_close(compiled(*inputs), expected, **CLOSE)
     assert any(kernel in graphs[0] for kernel in KERNELS)
 
@@ -220,7 +225,7 @@ def test_the_operators_are_registered_correctly_and_count_their_work(case):
 
     layer, inputs = case.small().requires_grad_(False), case.inputs(2, 16, 8, 12)
     with Calls():
-        al.fuse(layer)(*inputs)
+        fused_view(layer)(*inputs)
     ((operator, arguments),) = calls
     torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
     with FlopCounterMode(display=False) as counter:
@@ -232,40 +237,88 @@ def test_the_operators_are_registered_correctly_and_count_their_work(case):
 
 
 @torch.enable_grad()
-def test_a_twin_trains_under_the_compiler_and_with_checkpointing():
+def test_a_fused_model_trains_under_the_compiler_and_with_checkpointing():
     torch.compiler.reset()
     model, image = small("mlaan-x2"), torch.rand(2, 3, 9, 6)
-    leaves, twin = list(model.parameters()), al.fuse(model)
+    leaves, fused = list(model.parameters()), fused_view(model)
     expected = gradients(model(image), leaves)
-    assert_close(gradients(torch.compile(twin, fullgraph=True, backend="aot_eager")(image), leaves), expected, **CLOSE)
-    twin.set_grad_checkpointing()
-    assert_close(gradients(twin(image), leaves), expected, **CLOSE)
+    assert_close(gradients(torch.compile(fused, fullgraph=True, backend="aot_eager")(image), leaves), expected, **CLOSE)
+    fused.set_grad_checkpointing()
+    assert_close(gradients(fused(image), leaves), expected, **CLOSE)
 
 
 @pytest.mark.parametrize("name", ["mlaan-x2", "hat-x2", "carn-x2"])
-def test_a_twin_can_be_copied_pickled_and_saved(name, tmp_path):
-    twin, image, file = al.fuse(small(name)), torch.rand(1, 3, 5, 7), io.BytesIO()
-    torch.save(twin, file)
-    al.save_pretrained(twin, tmp_path)
+def test_a_fused_model_can_be_copied_pickled_and_saved(name, tmp_path):
+    fused, image, file = al.fuse(small(name)), torch.rand(1, 3, 5, 7), io.BytesIO()
+    torch.save(fused, file)
+    al.save_pretrained(fused, tmp_path)
     others = (
-        copy.deepcopy(twin),
+        copy.deepcopy(fused),
         torch.load(io.BytesIO(file.getvalue()), weights_only=False),
         al.from_pretrained(tmp_path),
     )
     for other in others:
-        assert_close(other(image), twin(image), **CLOSE)
+        assert_close(other(image), fused(image), **CLOSE)
 
 
-def test_buffers_are_used_again_only_once_free_and_go_with_the_twin():
-    gc.collect()
-    twin, (first, second) = al.fuse(al.MLAAB(16, kernel="additive")), torch.randn(2, 1, 16, 64, 64)
-    corner = twin(first)[..., :2, :2]
-    before, address = corner.clone(), twin(second).data_ptr()
-    assert twin(second).data_ptr() == address
-    assert corner.equal(before)
-    shelf = weakref.ref(pool.shared_pool().shelf)
-    del twin
-    assert shelf() is None
+def test_results_are_ordinary_tensors_and_little_memory_is_kept(monkeypatch):
+    monkeypatch.setattr(buffers, "WORKSPACE_FLOATS", 2**18)
+    monkeypatch.setattr(buffers, "_thread", threading.local())
+    layer = al.fuse(al.MLAAB(16, kernel="additive"))
+    inputs = [torch.randn(1, 16, side, 64) for side in (64, 8, 90, 1100)]
+    results = [layer(x) for x in inputs]
+    assert 0 < len(buffers._thread.memory) <= 2**18
+    for x, result in zip(inputs, results, strict=True):
+        assert result.equal(layer(x))
+        assert result.resize_(2, *result.shape).shape == (2, *x.shape)
+
+
+def test_what_fuse_returns_follows_every_later_change():
+    class Host(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * (2 if self.training else 1)
+
+    plain, x = Host(randomise(al.HAB(16, window_size=4)), nn.Conv2d(16, 4, 1)), torch.randn(1, 16, 9, 9)
+    host = copy.deepcopy(plain)
+    fused = al.fuse(host)
+    for change in (Host.eval, lambda m: m.__setitem__(1, nn.Identity()), lambda m: setattr(m[0], "cab_weight", 1.0)):
+        before = fused(x)
+        change(host), change(plain)
+        assert_close(fused(x), plain(x), **CLOSE)
+        assert operators_of(fused, x) & KERNELS
+        assert not fused(x).equal(before)
+    model = small("mlaan-x2")
+    fused = al.fuse(model)
+    model.set_grad_checkpointing()
+    assert fused.blocks.grad_checkpointing
+
+
+@every_block
+def test_a_changed_number_in_any_part_is_respected(case):
+    layer, inputs = made(case)
+    for part in layer.modules():
+        for name, value in list(vars(part).items()):
+            if isinstance(value, float):
+                setattr(part, name, 2 * value + 0.25)
+                assert_close(fused_view(layer)(*inputs), layer(*inputs), **CLOSE, msg=name)
+                setattr(part, name, value)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("place", [(0, 0), (5, 6), (7, 8), (12, 13)])
+def test_a_value_that_is_not_finite_spreads_as_far_as_in_the_plain_convolution(bad, place):
+    block, x = al.ResidualBlock(40), torch.randn(2, 40, 13, 14)
+    x[1, 37, *place] = bad
+    for fused, plain in zip(fused_view(block).children(), block.children(), strict=True):
+        assert "attnlayers.convolution" in operators_of(fused, x)
+        assert_close(fused(x), plain(x), **CLOSE, equal_nan=True)
+
+
+def test_our_tools_leave_the_model_unfused():
+    model = small("carn-x2", dim=32)
+    types = [type(part) for part in model.modules()]
+    assert "attnlayers.convolution" in operators_of(al.upscale, model, noise(8, 8))
+    assert [type(part) for part in model.modules()] == types
 
 
 def test_upscale_eval_and_the_trainer_fuse_by_themselves(tmp_path):

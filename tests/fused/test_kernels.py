@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import attnlayers as al
 from attnlayers.fused import convolution
+from attnlayers.fused.fuse import fused_view
 from attnlayers.ops.backends.native import library
 
 from ..helpers import Recorder, assert_near, gradients, randomise
@@ -79,7 +80,7 @@ def test_blocks(instruction_set, name, bf16):
         with running_on(instruction_set, threads), torch.set_grad_enabled(trains):
             expected = case.expected(exact, [wide[0].requires_grad_(trains), *wide[1:]], chosen)
             with torch.autocast("cpu", enabled=bf16), Recorder() as recorder:
-                actual = al.fuse(layer)(inputs[0].requires_grad_(trains), *inputs[1:])
+                actual = fused_view(layer)(inputs[0].requires_grad_(trains), *inputs[1:])
             assert f"attnlayers.{operator}" in recorder.operators
             # The blocks add their input, which would hide an error in what they compute.
             (out, *others), (exact_out, *exact_others) = tree_leaves(actual), tree_leaves(expected)
@@ -100,7 +101,7 @@ def test_products_deeper_than_one_part_and_rows_longer_than_a_strip(instruction_
     for bf16 in {False, load(instruction_set).instruction_set.has_bf16}:
         with running_on(instruction_set, threads=2):
             with torch.autocast("cpu", enabled=bf16):
-                actual = al.fuse(layer)(x)
+                actual = fused_view(layer)(x)
             assert_near(
                 [actual - x, *gradients(actual, list(layer.parameters()))], [expected - x, *wanted], LIMITS[bf16]
             )

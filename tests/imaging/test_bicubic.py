@@ -3,14 +3,14 @@ import torch
 from torch.testing import assert_close
 
 from attnlayers.imaging.bicubic import crop_to_multiple, enlarge, quantise, reduce, resize
-from attnlayers.imaging.datasets import find_pairs
+from attnlayers.imaging.datasets import find_set
 from attnlayers.imaging.files import find_images
 from attnlayers.imaging.pixels import to_float, with_channels
 from attnlayers.imaging.reading import read_colours
 
 
 def level_differences(folder, scale):
-    for pair in find_pairs(folder, scale).values():
+    for pair in find_set(folder, scale).supplied.items():
         original, supplied = (to_float(read_colours(path), torch.float64) for path in pair)
         yield ((quantise(reduce(original, scale)) - supplied) * 255).round().abs().flatten()
 

@@ -15,10 +15,10 @@ from torch.testing import assert_close
 import attnlayers as al
 from attnlayers.analysis.metrics import psnr
 from attnlayers.imaging.bicubic import crop_to_multiple
-from attnlayers.imaging.datasets import find_pairs
+from attnlayers.imaging.datasets import find_set
 from attnlayers.imaging.pixels import to_float, with_channels
 from attnlayers.imaging.reading import read_colours
-from attnlayers.imaging.tiles import blended_bands, with_tile
+from attnlayers.imaging.upscaling.tiles import blended_bands, with_tile
 from attnlayers.models.image_model import Tiling
 from attnlayers.ops.backends.native import library
 
@@ -31,7 +31,7 @@ def mlaan():
 
 
 def pairs(folder):
-    for original, supplied in find_pairs(folder, 4).values():
+    for original, supplied in find_set(folder, 4).supplied.items():
         yield read_colours(supplied), with_channels(crop_to_multiple(to_float(read_colours(original)), 4), 3)
 
 
@@ -154,7 +154,7 @@ def test_bf16_costs_little_and_does_not_band(name, data, monkeypatch):
 
 
 def test_only_8_bit_images_get_bf16_by_default(monkeypatch):
-    monkeypatch.setattr("attnlayers.imaging.upscaler._bf16_is_faster", lambda device: True)
+    monkeypatch.setattr("attnlayers.imaging.upscaling.runner._bf16_is_faster", lambda device: True)
     model, seen = small("mlaan-x2"), []
     model.register_forward_hook(lambda *_: seen.append(torch.is_autocast_enabled("cpu")))
     for image in (noise(4, 4), noise(4, 4, 3, np.uint16), torch.rand(3, 4, 4)):
@@ -222,3 +222,26 @@ def test_a_model_in_training_mode_is_run_in_eval_mode_and_left_alone():
     result = al.upscale(model, image)
     assert model.training
     assert result.equal(al.upscale(model.eval(), image))
+
+
+class Tiled(torch.nn.Upsample):
+    def __init__(self, *tiling):
+        super().__init__(scale_factor=2)
+        self.tiling = lambda: al.Tiling(*tiling)
+
+
+@pytest.mark.parametrize(("overlap", "margin"), [(0, 0), (0, 2), (4, 2)])
+def test_tiles_need_no_overlap_and_no_blending(overlap, margin):
+    image = noise(21, 30)
+    assert (al.upscale(Tiled(8, 1, overlap, margin, 10), image) == image.repeat(2, 0).repeat(2, 1)).all()
+
+
+@pytest.mark.parametrize("tiling", [(8, 0, 2, 0, 10), (8, 1, -2, 0, 10), (8, 1, 4, 3, 10), (8, 1, 2.5, 0, 10)])
+def test_an_impossible_tiling_is_refused(tiling):
+    with pytest.raises(ValueError, match="a Tiling's"):
+        al.upscale(Tiled(*tiling), noise(21, 30))
+
+
+def test_a_pil_image_of_32_bits_is_refused_with_the_way_out():
+    with pytest.raises(ValueError, match='convert it to "L" or to "I;16"'):
+        al.upscale(small("mlaan-x2"), Image.new("I", (8, 8), 200))

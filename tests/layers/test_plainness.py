@@ -16,6 +16,7 @@ import attnlayers as al
 from ..helpers import gradients, randomise, small
 from .cases import CASES
 
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 pytestmark = [
     pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
@@ -146,6 +147,7 @@ def test_func_grad(case):
 
 
 @every_layer
+@needs_jit
 def test_a_saved_jit_trace_is_right_at_every_size(case):
     (layer, inputs), file = made(case), io.BytesIO()
     torch.jit.save(torch.jit.trace(layer, inputs, check_trace=False), file)
@@ -186,7 +188,7 @@ def test_export_and_the_onnx_exporter_with_a_dynamic_height_and_width(case):
 
 
 @pytest.mark.parametrize("name", ["mlaan-x2", "hat-x2", "atd-light-x2", "carn-m-x2"])
-@pytest.mark.parametrize("tracer", ["jit", "fx", "onnx"])
+@pytest.mark.parametrize("tracer", [pytest.param("jit", marks=needs_jit), "fx", "onnx"])
 @torch.no_grad()
 def test_whole_networks_trace_fused_or_not(name, tracer):
     model, example, file = randomise(small(name), 0.1), torch.rand(1, 3, *TRACED), io.BytesIO()

@@ -30,7 +30,7 @@ def test_a_registered_model_is_saved_with_its_arguments(make, tmp_path):
     model(image)  # moves the batch statistics
     al.save_pretrained(al.fuse(model), tmp_path)
     loaded = al.from_pretrained(tmp_path, type(model))
-    assert_close(loaded(image), model.eval()(image), rtol=0, atol=0)
+    assert_close(al.fuse(loaded)(image), model.eval()(image), rtol=0, atol=0)
     assert len(list(loaded.parameters())) == len(list(model.parameters()))
     with pytest.raises(ValueError, match="not a HAT"):
         al.from_pretrained(tmp_path, al.HAT)
@@ -54,7 +54,7 @@ def test_what_could_not_be_loaded_is_not_saved(tmp_path):
     for model, message in [
         (Deeper(depth=1), "register_model"),
         (Net(activation=nn.ReLU), "activation="),
-        (changed, "does not fit"),
+        (changed, "tail is of class Conv2d"),
     ]:
         with pytest.raises(ValueError, match=message):
             al.save_pretrained(model, tmp_path)

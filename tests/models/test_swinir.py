@@ -7,6 +7,7 @@ from spandrel.architectures.SwinIR import SwinIR
 from torch.testing import assert_close
 
 import attnlayers as al
+from attnlayers.fused.fuse import fused_view
 from attnlayers.fused.hat import FusedHAB
 
 from ..helpers import randomise, run
@@ -53,7 +54,7 @@ def test_import_and_export_equal_the_peer(settings, tmp_path):
 
 def test_its_blocks_run_on_the_kernels():
     model, image = randomise(al.create_model("swinir-light-x2", depths=[2]), 0.1).eval(), torch.rand(1, 3, 20, 17)
-    fused = al.fuse(model)
+    fused = fused_view(model)
     assert [type(block) for block in fused.repeated_blocks()] == [FusedHAB] * 2
     with torch.no_grad():
         assert_close(fused(image), model(image), rtol=0, atol=1e-4)

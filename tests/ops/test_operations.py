@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import attnlayers as al
 from attnlayers import ops
 from attnlayers.ops import additive
-from attnlayers.ops.backends import eager
+from attnlayers.ops.backends import eager, native
 
 from ..helpers import assert_near, gradients
 from ..native.libraries import NAMES, load, running_on
@@ -149,3 +149,16 @@ def test_the_shift_for_a_gpus_compiler_is_the_same(shape, reverse):
 def test_the_heads_maps_as_one_product_for_a_gpu_are_the_same():
     arguments = torch.randn(2, 3, 4, 8, 5), torch.randn(8, 5, 5), torch.randn(8, 5)
     torch.testing.assert_close(additive._as_one_product(*arguments), ops.headwise_linear(*arguments))
+
+
+@pytest.mark.parametrize("backend", ["native", "sdpa", "reference"])
+@pytest.mark.parametrize("values", [0.3, [0.3, 0.7]])
+def test_a_learned_scale_gets_its_gradient(backend, values):
+    if backend == "native" and (reason := native.unavailable()):
+        pytest.skip(reason)
+    (q, k, v), scale = torch.randn(3, 1, 4, 4, 2, 8), torch.tensor(values, requires_grad=True)
+    scores = torch.einsum("byxnd,bvund->bnyxvu", q, k).flatten(4) * scale.reshape(-1, 1, 1, 1)
+    expected = torch.einsum("bnyxk,bknd->byxnd", scores.softmax(-1), v.flatten(1, 2))
+    with al.attention_backend(backend):
+        actual = ops.attention(q, k, v, ops.Tiles(4, 4), scale=scale)
+    assert_near([actual, *gradients(actual, [scale])], [expected, *gradients(expected, [scale])], 1e-4)

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import attnlayers as al
 from attnlayers import ops
+from attnlayers.fused.fuse import fused_view
 from attnlayers.ops.backends.native import arguments, library
 
 from ..helpers import operators_of
@@ -113,7 +114,7 @@ def test_second_derivatives_equal_the_references(backend):
 def test_forward_mode_derivatives_are_not_dropped():
     layer, (x, direction) = al.MLAAB(8), torch.randn(2, 1, 8, 5, 6)
     with torch.no_grad(), torch.autograd.forward_ad.dual_level():
-        out = al.fuse(layer)(torch.autograd.forward_ad.make_dual(x, direction))
+        out = fused_view(layer)(torch.autograd.forward_ad.make_dual(x, direction))
         tangent = torch.autograd.forward_ad.unpack_dual(out).tangent
     layer, x, step = layer.double(), x.double(), 1e-6 * direction.double()
     assert_close(tangent, ((layer(x + step) - layer(x - step)) / 2e-6).float(), rtol=1e-3, atol=1e-4)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from spandrel.architectures.HAT import HAT
 from torch.testing import assert_close
 
 import attnlayers as al
+from attnlayers.pretrained.checkpoint_files import read_checkpoint
+from attnlayers.pretrained.official import export_official
 
 from ..helpers import randomise, run, small
 from .test_official import ATD_BASE, HAT_BASE, assert_same_function, saved
@@ -72,7 +75,11 @@ def test_other_networks_in_the_file_are_named_and_a_choice_is_never_guessed(tmp_
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS"),
         (lambda path: path.write_text("<!DOCTYPE html>"), "web page"),
         (lambda path: save_file({"a": torch.ones(1)}, path), "safetensors"),
-        (lambda path: torch.jit.script(torch.nn.Linear(1, 1)).save(path), "TorchScript"),
+        pytest.param(
+            lambda path: torch.jit.script(torch.nn.Linear(1, 1)).save(path),
+            "TorchScript",
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"),
+        ),
         (lambda path: torch.save(torch.nn.Linear(1, 1), path), "pickled code"),
     ],
 )
@@ -123,3 +130,51 @@ def test_export_never_replaces_its_own_input(tmp_path):
         before = output.read_bytes()
         result = run("export", source, "--format", "official", "-o", output, "--overwrite")
         assert (result.code, "is an input" in result.err, output.read_bytes()) == (1, True, before)
+
+
+def official_state(tmp_path):
+    export_official(model := small("carn-x2"), tmp_path / "official.pth")
+    return model, torch.load(tmp_path / "official.pth")["params_ema"]
+
+
+def test_an_average_without_names_is_mentioned(tmp_path):
+    (model, live), (_, average) = official_state(tmp_path), official_state(tmp_path)
+    torch.save({"model": live, "ema": {"decay": 0.9, "shadow_params": list(average.values())}}, tmp_path / "a.pth")
+    with pytest.warns(UserWarning, match="live weights under 'model'.*'ema.shadow_params'"):
+        assert al.from_pretrained(tmp_path / "a.pth").head.weight.equal(model.head.weight)
+
+
+def test_mmengines_average_is_under_the_key_of_the_live_weights(tmp_path):
+    (_, live), (model, average) = official_state(tmp_path), official_state(tmp_path)
+    swapped = {"steps": torch.tensor(5)} | {f"module.{key}": value for key, value in live.items()}
+    torch.save({"state_dict": average, "ema_state_dict": swapped}, tmp_path / "a.pth")
+    assert al.from_pretrained(tmp_path / "a.pth").head.weight.equal(model.head.weight)
+
+
+def save_as_before_pytorch_1_6(content, path):
+    torch.save(content, path, _use_new_zipfile_serialization=False)
+    return path
+
+
+def test_a_file_of_pytorchs_old_format_is_read(tmp_path):
+    whole = torch.randn(4, 6)
+    tensors = {"whole": whole, "view": whole[1:, 2:].T, "half": whole.half(), "count": torch.tensor(7)}
+    tensors |= {"parameter": torch.nn.Parameter(torch.randn(3)), "empty": torch.zeros(0), "mask": whole > 0}
+    extras = {"options": argparse.Namespace(lr=0.1), "psnr": np.float64(30), "seen": {1}}
+    found = read_checkpoint(save_as_before_pytorch_1_6(tensors | extras, tmp_path / "a.pth")).tensors
+    torch.testing.assert_close(found, tensors, rtol=0, atol=0)
+
+
+def test_a_file_of_the_old_format_runs_no_code_and_must_be_whole(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    with pytest.raises(ValueError, match=r"pickled code \(\w+\.mkdir\)"):
+        read_checkpoint(save_as_before_pytorch_1_6({"a": Trap()}, tmp_path / "a.pth"))
+    assert not (tmp_path / "ran").exists()
+    whole = save_as_before_pytorch_1_6({"a": torch.ones(9)}, tmp_path / "a.pth").read_bytes()
+    for length in (len(whole) - 1, len(whole) - 44, 150):
+        (tmp_path / "a.pth").write_bytes(whole[:length])
+        with pytest.raises(ValueError, match="truncated"):
+            read_checkpoint(tmp_path / "a.pth")

@@ -59,3 +59,31 @@ def test_a_graph_that_is_right_at_one_size_alone_is_not_written(tmp_path, monkey
 
 def test_the_output_must_be_named_onnx(tmp_path):
     assert "must end in .onnx" in run("export", "mlaan-x4", "--format", "onnx", "-o", tmp_path / "net.pth").err
+
+
+class Branching(torch.nn.Conv2d):
+    def __init__(self, condition, factor):
+        super().__init__(3, 3, 1)
+        self.condition, self.factor = condition, factor
+
+    def forward(self, x):
+        return super().forward(x) * (self.factor if self.condition(*x.shape) else 1)
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        lambda batch, channels, height, width: height > 100,
+        lambda batch, channels, height, width: height * width > 4_000_000,
+        lambda batch, channels, height, width: width % 50 == 7,
+        lambda batch, channels, height, width: height == width,
+        lambda batch, channels, height, width: batch > 4,
+    ],
+)
+def test_a_network_that_branches_on_its_inputs_size_is_refused(condition, tmp_path):
+    with pytest.raises(ValueError, match="nothing was written"):
+        al.export_onnx(Branching(condition, 2), tmp_path / "net.onnx")
+
+
+def test_a_branch_that_changes_nothing_is_exported(tmp_path):
+    assert al.export_onnx(Branching(lambda *shape: shape[2] > 100, 1), tmp_path / "net.onnx") < 1e-5

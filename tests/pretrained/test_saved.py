@@ -68,7 +68,7 @@ def test_a_model_that_could_not_be_loaded_does_not_replace_a_good_one(folder):
     with pytest.raises(ValueError, match="infinite"):
         al.save_pretrained(broken, folder, dtype=torch.float16)
     broken.extra = torch.nn.Linear(1, 1)
-    with pytest.raises(ValueError, match="unknown tensors"):
+    with pytest.raises(ValueError, match="extra is of class Linear"):
         al.save_pretrained(broken, folder)
     assert (folder / "model.safetensors").read_bytes() == before
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...torch_private import is_transforming
 from ..neighbourhoods import Tiles, map_tiles
 from ..precision import widen
-from ..tracing import is_transforming
 
 _WITHIN_TILE = (2, 4)
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
+from ...torch_private import is_transforming
 from ..neighbourhoods import Categories, Neighbourhood, Overlapping, Tiles, map_tiles
-from ..tracing import is_transforming
 from .sdpa_call import fused_attention, pad_heads
 
 

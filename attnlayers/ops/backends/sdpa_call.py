@@ -102,7 +102,8 @@ def _biased_backward(
             part = slice(start, start + step)
             queries, keys, values, dout = (x[part].to(wide).contiguous() for x in (q, k, v, grad))
             weights = ((queries * scale) @ keys.mT).add_(bias).softmax(-1)
-            dscores = torch._softmax_backward_data(dout @ values.mT, weights, -1, wide)
+            dscores = (dout @ values.mT).mul_(weights)
+            dscores.addcmul_(weights, dscores.sum(-1, keepdim=True), value=-1)
             dq[part], dk[part], dv[part] = (
                 dscores @ keys * scale,
                 dscores.mT @ queries * scale,

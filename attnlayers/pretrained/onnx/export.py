@@ -12,17 +12,19 @@ from ...extras import require
 from ...models.adapter import as_image_model
 from ...models.image_model import ImageModel
 from ...storage import atomic
-from ..saved import config_of, is_registered, to_json
+from ...torch_private import uncompiled
+from ..saved import config_of, difference, is_registered, to_json
 
 TOLERANCE = 1e-3  # a quarter of an 8-bit level
+_MOST_PIXELS = 2**18
 _ATTEMPTS = 4  # rounding can flip a pixel's category in ATD; a wrong graph fails on every image
 
 
 def export_onnx(model: nn.Module, path: str | os.PathLike[str], *, overwrite: bool = True) -> float:
     """Write a network as one ONNX file, whose input ``image`` may have any batch, height and width.
 
-    The graph is first run in onnxruntime at two other sizes than it was traced at, neither a multiple of the
-    window. If it differs from PyTorch by over 0.001, this raises a ValueError and writes nothing.
+    The graph is first run in onnxruntime at other sizes than it was traced at, which include one beyond each
+    branch on the input's size. If it differs from PyTorch by over 0.001, this raises a ValueError and writes nothing.
 
     Args:
         model: Any image-to-image module. It is exported in float32 and in eval mode, and is left as it is.
@@ -42,22 +44,23 @@ def export_onnx(model: nn.Module, path: str | os.PathLike[str], *, overwrite: bo
 
     from .tracing import trace
 
-    plain = getattr(model, "_orig_mod", model)
+    plain = uncompiled(model)
     network = as_image_model(copy.deepcopy(plain).to("cpu", torch.float32).eval())
     window = network.tiling().multiple
     side = window * -(-12 // window)
     try:
-        traced = trace(network, 3 * side + 2, 2 * side + 3)
-    except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
-        raise ValueError(f"PyTorch cannot export this {type(plain).__name__} for every size: {cause}") from error
-    if is_registered(plain):
+        traced, doubtful = trace(network, 3 * side + 2, 2 * side + 3)
+    except torch.onnx.OnnxExporterError as failure:
+        cause = str(failure.__cause__ or failure).strip().splitlines()[0]
+        raise ValueError(f"PyTorch cannot export this {type(plain).__name__} for every size: {cause}") from failure
+    if is_registered(plain) and difference(plain) is None:
         traced.metadata_props["attnlayers"] = to_json(config_of(plain))
     graph = onnx_ir.to_proto(traced).SerializeToString()
-    difference = _check(network, graph, [(1, network.in_chans, side + 1, 3 * side - 1), (3, network.in_chans, 3, 1)])
+    sizes = [(1, side + 1, 3 * side - 1), (3, 3, 1), (1, 1, 3), *sorted(doubtful)]
+    error = _check(network, graph, [(batch, network.in_chans, height, width) for batch, height, width in sizes])
     with atomic(Path(path).expanduser(), overwrite) as partial:
         partial.write_bytes(graph)
-    return difference
+    return error
 
 
 @torch.no_grad()
@@ -67,7 +70,9 @@ def _check(model: ImageModel, graph: bytes, shapes: list[tuple[int, ...]]) -> fl
     options, random = onnxruntime.SessionOptions(), torch.Generator().manual_seed(0)
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
 
-    def difference(session: Any, shape: tuple[int, ...]) -> float:
+    def error_at(session: Any, shape: tuple[int, ...]) -> float:
+        if shape[0] * shape[2] * shape[3] > _MOST_PIXELS:
+            raise ValueError(f"the network branches on its input's size, and {shape} is too large to check")
         for _ in range(_ATTEMPTS):
             image = torch.rand(shape, generator=random)
             actual, expected = torch.from_numpy(session.run(None, {"image": image.numpy()})[0]), model(image)
@@ -78,6 +83,6 @@ def _check(model: ImageModel, graph: bytes, shapes: list[tuple[int, ...]]) -> fl
 
     try:
         session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-        return max(difference(session, shape) for shape in shapes)
+        return max(error_at(session, shape) for shape in shapes)
     except Exception as error:  # onnxruntime's errors share no base class
         raise ValueError(f"the ONNX graph failed its check, so nothing was written: {error}") from error

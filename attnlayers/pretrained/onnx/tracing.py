@@ -16,16 +16,17 @@ import torch
 from torch import Tensor, nn
 
 from ...models.image_model import ImageModel
+from .branches import Size, doubtful_sizes
 from .simplification import inline_and_simplify
 
 OPSET = 18
 _DOMAIN = "attnlayers"
-_KNOWN_PACKAGES = ("attnlayers.layers.", "torch.nn.", "timm.layers.")
+_KNOWN_PACKAGES = ("attnlayers.layers.", "attnlayers.fused.", "torch.nn.", "timm.layers.")
 _MAP_AXES = {0: "batch", 2: "height", 3: "width"}
 
 
-def trace(model: ImageModel, height: int, width: int) -> ir.Model:
-    """The graph of a float32 network in eval mode. The sizes are only examples."""
+def trace(model: ImageModel, height: int, width: int) -> tuple[ir.Model, set[Size]]:
+    """The graph of a float32 network in eval mode, and the sizes at which it is in doubt. These sizes are examples."""
     model, image = copy.deepcopy(model), torch.zeros(2, model.in_chans, height, width)
     examples, kinds = _examples(model, image), dict[str, _Call]()
     for stack in model.block_stacks():
@@ -36,13 +37,14 @@ def trace(model: ImageModel, height: int, width: int) -> ir.Model:
                     kinds[kind].name if kind in kinds else f"Block{len(kinds)}", block, examples[block]
                 )
                 kinds.setdefault(kind, stack[index])  # type: ignore[arg-type]
-    whole = _export(model, [image], [_MAP_AXES], input_names=["image"], output_names=["enlarged"])
+    program = _export(model, [image], [_MAP_AXES], input_names=["image"], output_names=["enlarged"])
+    whole, doubtful = program.model, doubtful_sizes(program.exported_program, (len(image), height, width))
 
     for call in kinds.values():
         inputs = [torch.zeros(2, x.shape[1], height, width) if x.ndim == 4 else x for x in call.example.tensors]
         axes = [_MAP_AXES if x.ndim == 4 else {0: "batch"} for x in inputs]
         weights, name = [parameter.detach() for parameter in call.block.parameters()], call.name
-        graph = _export(_OfWeights(call), [(*inputs, *weights)], [(*axes, *[None] * len(weights))]).graph
+        graph = _export(_OfWeights(call), [(*inputs, *weights)], [(*axes, *[None] * len(weights))]).model.graph
         for value in (value for node in graph for value in node.outputs):
             value.shape = None  # its symbols belong to another trace than the network's
         function = ir.Function(_DOMAIN, name, graph=graph, attributes=[])
@@ -51,7 +53,7 @@ def trace(model: ImageModel, height: int, width: int) -> ir.Model:
     inline_and_simplify(whole)
     scale = model.scale
     whole.graph.outputs[0].shape = ir.Shape(["batch", model.in_chans, f"{scale}*height", f"{scale}*width"])
-    return whole
+    return whole, doubtful
 
 
 class _Example(NamedTuple):
@@ -134,9 +136,9 @@ class _OfWeights(nn.Module):
         return tuple(each.clone() for each in (output if call.example.is_tuple else [output]) if each is not None)
 
 
-def _export(module: nn.Module, inputs: list, axes: list, **names: Any) -> ir.Model:
+def _export(module: nn.Module, inputs: list, axes: list, **names: Any) -> Any:
     with _quiet(), torch.no_grad():
-        program: Any = torch.onnx.export(
+        return torch.onnx.export(
             module.eval(),
             tuple(inputs),
             dynamic_shapes=tuple(axes),
@@ -145,7 +147,6 @@ def _export(module: nn.Module, inputs: list, axes: list, **names: Any) -> ir.Mod
             verbose=False,
             **names,
         )
-    return program.model
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...imaging.bicubic import resize
 from ...imaging.pixels import to_float
 from ...imaging.reading import Header, explained, field, pixels, read_header, read_pixels
-from ...imaging.tiles import fill_invisible
+from ...imaging.upscaling.tiles import fill_invisible
 from ..schemas import Pyramid
 
 MAX_ASPECT = 50

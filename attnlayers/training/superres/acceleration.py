@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 import torch
 from torch import nn
 
-from ...devices import has_tensor_cores
-from ...fused.twin import trains_natively
+from ...devices import has_tensor_cores, is_out_of_memory
+from ...fused.fuse import trains_natively
 from ..schemas import SuperresRecipe
 
 _GRAPHS_FOR_ONE_CLASS = 64  # its kinds of block, for each shape of batch; beyond its default of 8, PyTorch runs eagerly
@@ -35,20 +35,24 @@ def compile_blocks(
     if not blocks:
         return False
     say("Compiling the blocks, which can take minutes the first time")
+    attributes = [dict(vars(block)) for block in blocks]
     for block in blocks:
         block.compile(dynamic=False, mode="reduce-overhead" if recipe.compile == "cuda-graphs" else None)
     try:
         trial()
-    except torch._dynamo.exc.TorchDynamoException as error:
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        for block, before in zip(blocks, attributes, strict=True):
+            block.__dict__ = before
+        trial()  # if this fails too, the fault is the model's and not the compiler's
         cause = str(getattr(error, "inner_exception", error)).strip().splitlines()[0]
         if recipe.compile != "auto":
             raise ValueError(f"cannot compile the blocks ({cause}); add --set compile=false") from error
         say(f"Training without compilation, which failed: {cause}")
-        for block in blocks:
-            block._compiled_call_impl = None
         return False
     return True
 
 
 def compiler_settings() -> AbstractContextManager:
-    return torch._dynamo.config.patch(recompile_limit=_GRAPHS_FOR_ONE_CLASS)
+    return torch.compiler.config.patch(recompile_limit=_GRAPHS_FOR_ONE_CLASS)  # type: ignore[attr-defined]

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ...devices import CPU, float32_precision, free_memory, has_own_memory, pinned, send
 from ..schemas import Data, SuperresRecipe
@@ -40,20 +39,24 @@ class Reader:
     rank: int
     processes: int
     resident: frozenset[str]  # the tables whose images are on the device
+    device: torch.device
 
     def read(self, settings: Data, step: int) -> HostBatch:
         scale, groups = self.sampler.draw(settings, step, range(self.rank, settings.batch, self.processes))
         batch = HostBatch(scale, [], [])
         for group in groups:
             if group.inputs is None and group.faults.webp_quality.any():
-                batch.finished.append(PatchMaker(self.channels, CPU).pairs(group, settings, scale))
+                images, targets = PatchMaker(self.channels, CPU).pairs(group, settings, scale)
+                batch.finished.append((pinned(images, self.device), pinned(targets, self.device)))
             else:
                 inputs = None if group.inputs is None else self._with_pixels(group.inputs)
                 batch.groups.append(group._replace(targets=self._with_pixels(group.targets), inputs=inputs))
         return batch
 
     def _with_pixels(self, squares: Squares) -> Squares:
-        return squares if squares.table.key in self.resident else squares._replace(pixels=squares.table.cut(squares))
+        if squares.table.key in self.resident:
+            return squares
+        return squares._replace(pixels=pinned(squares.table.cut(squares), self.device))
 
 
 class Batches:
@@ -65,7 +68,7 @@ class Batches:
         tables, self.device = sampler.tables(), device
         fits = has_own_memory(device) and sum(table.nbytes for table in tables) < RESIDENT_SHARE * free_memory(device)
         resident = {table.key: ResidentImages(table, device) for table in tables} if fits else {}
-        self.reader = Reader(sampler, channels, rank, processes, frozenset(resident))
+        self.reader = Reader(sampler, channels, rank, processes, frozenset(resident), device)
         self.maker = PatchMaker(channels, device, resident)
 
     def one(self, settings: Data, step: int) -> Pair:
@@ -75,8 +78,7 @@ class Batches:
         """Yield the batch of each step, from ``start`` to the end of a run of this many ``steps``."""
 
         def read(step: int) -> HostBatch:
-            batch = self.reader.read(recipe.phase(step, steps).data, step)
-            return _pinned(batch, self.device) if self.device.type == "cuda" else batch
+            return self.reader.read(recipe.phase(step, steps).data, step)
 
         workers = self._default_workers() if recipe.workers is None else recipe.workers
         for step, batch in enumerate(_read_ahead(read, range(start, steps), workers), start):
@@ -110,9 +112,3 @@ def _read_ahead(read: Callable[[int], HostBatch], steps: range, workers: int) ->
             if len(pending) > workers:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
-
-
-def _pinned(batch: HostBatch, device: torch.device) -> HostBatch:
-    """Move the batch's tensors to pinned memory, from which the GPU can fetch them by itself."""
-    with torch.cuda.device(device):
-        return tree_map_only(Tensor, pinned, batch)

@@ -35,22 +35,25 @@ class Images:
         self.store, self.scales = store, scales
         self.problems: list[str] = []
         self.sets: list[ImageSet] = []
-        found = self._find(folders.data, folders.inputs)
+        found = self._find(folders.data, folders.inputs, "--inputs")
         if folders.validation is None:
             originals, count = list(found), min(len(found) // 10, MAX_HELD_OUT)
             self.held_out = {path: found[path] for path in (originals[n * len(found) // count] for n in range(count))}
         else:
-            self.held_out = self._find(folders.validation, folders.validation_inputs)
+            self.held_out = self._find(folders.validation, folders.validation_inputs, "--val-inputs")
         excluded = {path.resolve() for path in self.held_out}
         self.training = {path: inputs for path, inputs in found.items() if path.resolve() not in excluded}
         self.held_out = self.held_out or self.training
         unpaired = find_images(folders.unpaired) if folders.unpaired else []
         self.unpaired = [path for path in unpaired if path.resolve() not in excluded]
 
-    def _find(self, folder: Path, inputs: Path | None) -> Supplied:
+    def _find(self, folder: Path, inputs: Path | None, option: str) -> Supplied:
         found: Supplied = {}
         for scale in self.scales:
-            self.sets.append(each := find_set(folder, scale, inputs))
+            try:
+                self.sets.append(each := find_set(folder, scale, inputs))
+            except ValueError as error:
+                raise ValueError(str(error).replace("--inputs", option)) from None
             self.problems += each.problems
             for original, supplied in each.supplied.items():
                 found.setdefault(original, {}).update({scale: supplied} if supplied else {})

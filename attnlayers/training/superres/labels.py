@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from ...imaging.pixels import from_float, to_float, with_channels
-from ...imaging.upscale import upscale
+from ...imaging.upscaling.in_memory import upscale
 from ...models.base import fingerprint
 from ...models.image_model import ImageModel
 from ...storage import atomic

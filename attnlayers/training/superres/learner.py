@@ -9,7 +9,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from ...fused.twin import fuse
+from ...fused.fuse import fused_view
 from ...models.adapter import as_image_model
 from ..run import seed_step, training_precision
 from ..schemas import SuperresRecipe
@@ -51,7 +51,7 @@ class SuperresLearner:
     def prepare(self, say: Say) -> None:
         """Compile, fuse and distribute the network. Call this once, before the first step."""
         self.is_compiled = compile_blocks(self.network.repeated_blocks(), self.recipe, self.device, self._trial, say)
-        self.distributed = self.accelerator.prepare_model(fuse(self.network), device_placement=False)
+        self.distributed = self.accelerator.prepare_model(fused_view(self.network), device_placement=False)
 
     def _trial(self) -> None:
         """Run a forward and a backward pass at the size of a real one, and leave no trace in the model."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...models.image_model import ImageModel
+from ...torch_private import for_each
 from ..schemas import Optimizer
 
 
@@ -45,12 +46,12 @@ class Muon(torch.optim.Optimizer):
                 self.state[parameter]["momentum"] = torch.zeros_like(parameter)
         grads = [parameter.grad for parameter in parameters]
         buffers = [self.state[parameter]["momentum"] for parameter in parameters]
-        torch._foreach_lerp_(buffers, grads, 1 - momentum)
+        for_each("lerp_", buffers, grads, 1 - momentum)
         ahead = torch.stack(grads).lerp_(torch.stack(buffers), momentum)
         updates = orthogonalise(ahead.flatten(2), self.dtype)
         size = 0.2 * max(updates.shape[1:]) ** 0.5
-        torch._foreach_mul_(parameters, 1 - lr * weight_decay)
-        torch._foreach_add_(parameters, updates.reshape(ahead.shape).unbind(), alpha=-lr * size)
+        for_each("mul_", parameters, 1 - lr * weight_decay)
+        for_each("add_", parameters, list(updates.reshape(ahead.shape)), alpha=-lr * size)
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:

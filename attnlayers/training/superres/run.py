@@ -15,14 +15,26 @@ from torch import Tensor, nn
 
 from ...analysis.figures import draw_comparison, draw_curve, save
 from ...devices import CPU, synchronise
+from ...fused.fuse import fused_view
 from ...fused.stock import stock_class
-from ...fused.twin import fuse
 from ...imaging.bicubic import enlarge
+from ...imaging.datasets import NO_INPUTS
+from ...imaging.pixels import with_channels
 from ...models.adapter import as_image_model
 from ...models.image_model import ImageModel, degradation_of, set_degradation
-from ...pretrained.saved import WEIGHTS, config_of, empty_model, fill, is_registered, save_pretrained
+from ...pretrained.saved import (
+    CONFIG,
+    WEIGHTS,
+    config_of,
+    difference,
+    empty_model,
+    fill,
+    is_registered,
+    save_pretrained,
+)
 from ...pretrained.tensors import read_safetensors, write_safetensors
 from ...storage import atomic
+from ...torch_private import uncompiled
 from ...wording import counted
 from ..checkpoint import CHECKPOINT, Record, ValidationPoint
 from ..run import Run, describe_precision
@@ -57,6 +69,8 @@ class SuperresRun(Run[SuperresRecipe]):
         self._check(folders)
         model, state = self._open(given)
         network = as_image_model(model)
+        if is_registered(model) and (change := difference(model)):
+            self.reporter.say(f"In this model, {change}. So the run saves its weights alone, for load_state_dict")
         scales = list(self.recipe.data.scales or [network.scale])
         if not set(scales) <= set(network.scales):
             raise ValueError(f"data.scales={scales} has a scale that the model lacks")
@@ -102,7 +116,7 @@ class SuperresRun(Run[SuperresRecipe]):
             raise ValueError("--unpaired needs a teacher to label those images; add --set teacher=MODEL")
         if folders.validation_inputs and not folders.validation:
             raise ValueError("--val-inputs needs the folder of their originals as --val")
-        if (folders.inputs or folders.validation_inputs) and self.recipe.mix:
+        if {folders.inputs, folders.validation_inputs} - {None, NO_INPUTS} and self.recipe.mix:
             raise ValueError("the recipe's data.degradation makes the inputs itself; leave out either it or --inputs")
         if any(self.out.resolve().is_relative_to(folder.resolve()) for folder in folders if folder):
             raise ValueError(
@@ -113,7 +127,7 @@ class SuperresRun(Run[SuperresRecipe]):
         """The model, and the state of the run that is resumed, if any."""
         stored, path = self.stored(), self.out / CHECKPOINT
         self.protect(CURVE, COMPARISON)
-        model = None if given is None else copy.deepcopy(getattr(given, "_orig_mod", given)).float()
+        model = None if given is None else copy.deepcopy(uncompiled(given)).float()
         if stored is None or (model is not None and stored[0].step == 0):
             model = starting_model(self.recipe, self.reporter.say) if model is None else model
             self.record = Record(self.recipe, _describe(model), images="", steps=self.recipe.steps or 0)
@@ -187,7 +201,7 @@ class SuperresRun(Run[SuperresRecipe]):
         return broadcast_object_list([max(1, int(seconds / per_step))])[0]
 
     def _score(self, network: ImageModel) -> float:
-        return self.validation.score(fuse(network), self.device)
+        return self.validation.score(fused_view(network), self.device)
 
     def _validate(self) -> None:
         if self.main:
@@ -197,12 +211,13 @@ class SuperresRun(Run[SuperresRecipe]):
             self._publish()
 
     def _carry_scores_over(self) -> None:
-        """Keep a resumed run's scores comparable, if this release degrades the validation images differently."""
+        """Keep a resumed run's scores comparable, if this release degrades or scores the images differently."""
         record, fingerprint = self.record, self.validation.fingerprint()
-        if record.step and self.recipe.mix and record.validation_inputs != fingerprint and not self._is_finished():
+        may_differ = self.recipe.mix or self.validation.has_grey_scores
+        if record.step and may_differ and record.validation_inputs != fingerprint and not self._is_finished():
             change = self._score(as_image_model(self._kept_model())) - self._kept().psnr
             record.scores = [ValidationPoint.of(score.step, score.psnr + change) for score in record.scores]
-            self.reporter.say(f"The validation inputs have changed, so the earlier scores move by {change:+.3f} dB")
+            self.reporter.say(f"The validation has changed, so the earlier scores move by {change:+.3f} dB")
         record.validation_inputs = fingerprint
 
     def _kept_model(self) -> nn.Module:
@@ -216,9 +231,10 @@ class SuperresRun(Run[SuperresRecipe]):
         """Save the averaged weights if they are the ones to keep. A resumed run can repeat this from the checkpoint."""
         if self._kept().step != self.record.step:
             return
-        if is_registered(self.learner.average):
+        if is_registered(self.learner.average) and difference(self.learner.average) is None:
             save_pretrained(self.learner.average, self.out / "model")
         else:
+            (self.out / "model" / CONFIG).unlink(missing_ok=True)
             with atomic(self.out / "model" / WEIGHTS) as partial_file:
                 write_safetensors(partial_file, self.learner.average.state_dict(), {"format": "pt"})
 
@@ -232,7 +248,7 @@ class SuperresRun(Run[SuperresRecipe]):
         panels = {
             "bicubic": bicubic(image),
             "trained": best(image[None].to(self.device))[0].cpu(),
-            "original": truth,
+            "original": with_channels(truth, len(image)),
         }
         save(draw_comparison(panels), self.out / COMPARISON)
         for cache in (CACHE, LABELS):

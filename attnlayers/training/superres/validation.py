@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...analysis.evaluation import alike
 from ...analysis.metrics import psnr
 from ...devices import float32_precision
 from ...imaging.pixels import to_float, with_channels
@@ -30,15 +31,21 @@ class Validation:
             original = images.store.pixels(path)
             rows, columns = (_centre(length // scale, VALIDATION_SIDE // scale) for length in original.shape[:2])
             crop = original[rows.start * scale : rows.stop * scale, columns.start * scale : columns.stop * scale]
-            truth = with_channels(to_float(crop), channels)
+            truth = to_float(crop)
             if scale in inputs and mix is None:
                 image = with_channels(to_float(images.store.pixels(inputs[scale])[rows, columns]), channels)
             else:
-                image = degrade_image(truth, scale, mix, np.random.default_rng(index))
+                image = degrade_image(with_channels(truth, channels), scale, mix, np.random.default_rng(index))
             self.pairs.append((image, truth))
 
+    @property
+    def has_grey_scores(self) -> bool:
+        return any(len(image) == len(truth) == 1 for image, truth in self.pairs)
+
     def fingerprint(self) -> str:
-        return hashlib.sha256(b"".join(image.numpy().tobytes() for image, _ in self.pairs)).hexdigest()
+        """It changes with whatever changes the scores. Version 0.4.0 scored one grey channel as if it were colour."""
+        inputs = b"".join(image.numpy().tobytes() for image, _ in self.pairs)
+        return hashlib.sha256(inputs + (b"grey" if self.has_grey_scores else b"")).hexdigest()
 
     @torch.no_grad()
     def score(self, upscaler: Callable[[Tensor], Tensor], device: torch.device) -> float:
@@ -46,7 +53,7 @@ class Validation:
 
         def score_pair(image: Tensor, truth: Tensor) -> float:
             output = upscaler(image[None].to(device))[0].clamp(0, 1)
-            return math.nan if output.isnan().any() else min(psnr(output, truth, self.scale), PERFECT_PSNR)
+            return math.nan if output.isnan().any() else min(psnr(*alike(output, truth), self.scale), PERFECT_PSNR)
 
         with float32_precision(tf32=False):
             return mean(score_pair(image, truth) for image, truth in self.pairs)

@@ -47,7 +47,7 @@ def test_any_module_trains_and_resumes_and_the_original_stays(make, images, tmp_
 
 
 def test_a_callable_replaces_the_recipes_loss(images, tmp_path):
-    al.train(TINY, images, tmp_path / "named", overrides={"loss": "charbonnier", "finish.loss": "charbonnier"})
+    al.train(TINY, images, tmp_path / "named", overrides={"loss": "charbonnier"})
     al.train(TINY, images, tmp_path / "own", loss=lambda x, y: ((x - y).square() + 1e-3**2).sqrt().mean())
     assert_same_run(tmp_path / "named", tmp_path / "own")
     with pytest.raises(ValueError, match="another loss"):

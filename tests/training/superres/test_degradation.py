@@ -19,7 +19,8 @@ from attnlayers.models.image_model import degradation_of
 from attnlayers.pretrained.tensors import read_safetensors, write_safetensors
 from attnlayers.training.checkpoint import CHECKPOINT, load_checkpoint, save_checkpoint
 from attnlayers.training.degradation_schemas import RealMix
-from attnlayers.training.recipe import load_recipe, parse_overrides
+from attnlayers.training.overrides import parse_overrides
+from attnlayers.training.recipe import load_recipe
 from attnlayers.training.superres.compression import through_jpeg
 from attnlayers.training.superres.degradation import degrade_image
 
@@ -117,7 +118,9 @@ def test_fine_tuning_inherits_the_mix_unless_the_recipe_or_the_set_says_otherwis
     assert degradation_of(al.from_pretrained(tmp_path / "told/model")) is None
 
 
-@pytest.mark.parametrize(("name", "expected"), [("mlaan-x4-real", RealMix()), ("mlaan-x4", None)])
+@pytest.mark.parametrize(
+    ("name", "expected"), [("mlaan-x4-real", load_recipe("mlaan/x4-real-bundled").real), ("mlaan-x4", None)]
+)
 def test_fine_tuning_the_bundled_weights_keeps_what_they_are_for(images, tmp_path, name, expected):
     train(images, tmp_path / "run", f"init={name}", "steps=1", "data.patch=8", recipe="finetune")
     assert mix_of(tmp_path / "run") == expected

@@ -43,14 +43,16 @@ def test_every_shipped_recipe_runs_at_a_reduced_size(name, images, tmp_path, unt
     recipe = load_recipe(name)
     model = (recipe.model or recipe.init).removesuffix("-real")
     sizes = [f"settings.{key}={value}" for key, value in SMALL[model.split("-")[0]].items()]
+    al.save_pretrained(small(model), tmp_path / "init")
+    if recipe.finish.fraction:
+        sizes.append("finish.patch=12")
     if recipe.init:
-        al.save_pretrained(small(model), tmp_path / "init")
         sizes.append(f"init={tmp_path / 'init'}")
     if recipe.uses("perceptual"):
         sizes += ["perceptual.model=test_resnet", "discriminator.width=4"]
     if recipe.teacher:
         sizes.append(f"teacher={tmp_path / 'init'}")
-    sizes += ["steps=3", "data.patch=8", "data.batch=2", "finish.patch=12", "compile=false"]
+    sizes += ["steps=3", "data.patch=8", "data.batch=2", "compile=false"]
     result = train(images, tmp_path / "run", *sizes, recipe=name)
     assert result.code == 0, result.err
     assert al.from_pretrained(tmp_path / "run/model").scale == int(model[-1])
@@ -94,7 +96,9 @@ def test_after_kill_9_the_same_command_gives_the_same_weights(images, tmp_path):
 def test_two_processes_match_one(images, tmp_path, launcher, more):
     with socket.create_server(("127.0.0.1", 0)) as free:
         launch = [sys.executable, "-m", *launcher.split(), str(free.getsockname()[1])]
-    settings = ["optimizer.kind=adam", "optimizer.lr=1e-4", "discriminator.width=4", more]
+    settings = ["optimizer.kind=adam", "optimizer.lr=1e-4", more]
+    if "adversarial" in more:
+        settings.append("discriminator.width=4")
     arguments = [*launch, "-m", "attnlayers", *command(images, tmp_path / "two", *settings)]
     done = subprocess.run(arguments, capture_output=True, text=True, timeout=200)
     assert (done.returncode, done.stderr.count("Validation PSNR")) == (0, 1), done.stderr

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ....torch_private import enable_amx, openmp_parallel
+
 Arguments = Mapping[str, Tensor | float | None]
 
 
@@ -47,7 +49,7 @@ class Library:
             raise OSError("this processor does not have it")
         if self.instruction_set.levels and level not in self.instruction_set.levels:
             raise OSError(f"PyTorch is limited to {level}, for example by ATEN_CPU_CAPABILITY")
-        if name == "amx" and not torch.cpu._init_amx():
+        if name == "amx" and not enable_amx():
             raise OSError("the operating system does not allow it")
         path = files(__package__) / f"kernels-{name}.{'dll' if sys.platform == 'win32' else 'so'}"
         if not path.is_file():
@@ -55,7 +57,7 @@ class Library:
         self._run = ctypes.CDLL(str(path)).attnlayers_run
         # The kernels run on PyTorch's OpenMP threads, which would otherwise spin on the cores that ours need.
         # Where PyTorch has none, they start their own.
-        self._parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+        self._parallel = openmp_parallel()
 
     def run(self, kernel: str, arguments: Mapping[str, Tensor | float]) -> None:
         """Call a kernel, without the GIL."""

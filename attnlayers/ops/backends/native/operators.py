@@ -5,12 +5,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._pytree import tree_map
+from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from ...tracing import is_only_mapping, is_transforming
+from ....torch_private import PLAIN_TENSORS, is_only_mapping, is_transforming
 from .library import unavailable
 
 
@@ -51,7 +49,7 @@ def obstacle(tensors: Iterable[Tensor], dtypes: tuple[torch.dtype, ...]) -> str 
             return f"it needs tensors on the CPU, not on {tensor.device}"
         if tensor.dtype not in dtypes:
             return f"it does not take {tensor.dtype}"
-        if type(tensor) not in (Tensor, nn.Parameter, FakeTensor):
+        if type(tensor) not in PLAIN_TENSORS:
             return f"it does not take a {type(tensor).__name__}"
         if tensor.numel() == 0:
             return "it does not take empty tensors"
@@ -63,8 +61,12 @@ def obstacle(tensors: Iterable[Tensor], dtypes: tuple[torch.dtype, ...]) -> str 
 
 
 def _map_by_looping(operator: Any, info: Any, in_dims: Any, *arguments: Any) -> tuple[Any, Any]:
-    def one(index: int) -> Any:
-        return operator(*tree_map(lambda x, dim: x if dim is None else x.select(dim, index), arguments, in_dims))
+    def select(x: Any, dim: Any, index: int) -> Any:
+        if isinstance(x, list | tuple) and dim is not None:
+            return [select(*each, index) for each in zip(x, dim, strict=True)]
+        return x if dim is None else x.select(dim, index)
 
-    results = tree_map(lambda *parts: torch.stack(parts), *map(one, range(info.batch_size)))
-    return results, tree_map(lambda _: 0, results)
+    results = [operator(*select(arguments, in_dims, index)) for index in range(info.batch_size)]
+    if isinstance(results[0], Tensor):
+        return torch.stack(results), 0
+    return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * len(results[0])

@@ -9,8 +9,8 @@ from torch.autograd.function import once_differentiable
 from triton import cdiv, next_power_of_2
 from triton.language import constexpr
 
+from ....torch_private import is_transforming
 from ...neighbourhoods import Categories, Neighbourhood, Overlapping
-from ...tracing import is_transforming
 from ..reference import differentiable_twice
 from . import kernels
 

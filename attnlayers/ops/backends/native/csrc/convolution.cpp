@@ -3,6 +3,7 @@
 // It is Winograd's F(4x4, 3x3), from Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks". A 6x6 patch
 // and the filter are transformed so that 36 products give a 4x4 tile of the output, where the direct way takes 144.
 // The transforms magnify rounding errors, so the products are always float32. Here the channels are in the lanes.
+#include <cmath>
 #include <optional>
 #include <vector>
 
@@ -87,9 +88,9 @@ struct Convolution {
         input(call, "x"),
         output(call, "out"),
         bias(call.floats("bias")),
+        taps(9 * inputs, outputs),
         filters(kPoints * inputs, outputs) {
     if (call.has("norm.weight")) norm.emplace(call, "norm", inputs);
-    const Buffer taps(9 * inputs, outputs);
     transpose({call.floats("weight"), 9 * inputs}, outputs, 9 * inputs, taps);
     for (Index channel = 0; channel < inputs; ++channel) {
       for (Index column = 0; column < outputs; column += kLanes) {
@@ -116,6 +117,7 @@ struct Convolution {
   Maps input, output;
   const float* bias;
   std::optional<LayerNorm> norm;
+  Buffer taps;     // for each input channel, a row for each of its nine taps
   Buffer filters;  // for each point, a row for each input channel
 };
 
@@ -150,12 +152,37 @@ class Worker {
         transform_square<TileTransform>([=](int point) { return load(products.row(point) + channel); },
                                         [=](int place, Floats value) { tile(place, channel) = value + bias; });
       }
+      if (!is_finite(tile)) convolve_directly(convolution_.tile(first + number));
       if (convolution_.with_gelu) apply_gelu(tile, kTileSide * kTileSide, convolution_.outputs, tile);
       store_tile(convolution_.tile(first + number));
     }
   }
 
  private:
+  // A value of the patch that is not finite spoils every channel, so the first one tells.
+  static bool is_finite(Panel tile) {
+    float sum = 0;
+    for (int place = 0; place < kTileSide * kTileSide; ++place) sum += tile.row(place)[0];
+    return std::isfinite(sum);
+  }
+
+  // The transforms would spread a NaN or an infinity over the whole tile. This keeps it to the pixels that see it.
+  void convolve_directly(Convolution::Tile tile) const {
+    load_patch(tile);
+    for (Index channel = 0; channel < convolution_.outputs; channel += kLanes) {
+      Floats sums[kTileSide * kTileSide];
+      for (Floats& sum : sums) sum = load_at_most(convolution_.bias + channel, convolution_.outputs - channel);
+      for (Index row = 0; row < 9 * convolution_.inputs; ++row) {
+        const Index input = row / 9, offset = row % 9 / 3 * kPatchSide + row % 3;
+        const Floats weights = load(convolution_.taps.row(row) + channel);
+        UNROLLED for (int place = 0; place < kTileSide * kTileSide; ++place) {
+          sums[place] += weights * patch_.row(offset + place / kTileSide * kPatchSide + place % kTileSide)[input];
+        }
+      }
+      for (int place = 0; place < kTileSide * kTileSide; ++place) tile_(place, channel) = sums[place];
+    }
+  }
+
   void load_patch(Convolution::Tile tile) const {
     const Index channels = convolution_.inputs;
     for (int place = 0; place < kPoints; ++place) {

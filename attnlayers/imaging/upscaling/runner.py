@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..checks import check_choice, check_int
-from ..devices import CPU, float32_precision, free_memory, has_own_memory, has_tensor_cores, is_out_of_memory
-from ..fused.twin import fuse
-from ..models.adapter import as_image_model
-from ..models.image_model import Tiling
-from .pixels import from_float, to_float
+from ...checks import check_choice, check_int
+from ...devices import CPU, float32_precision, free_memory, has_own_memory, has_tensor_cores, is_out_of_memory
+from ...fused.fuse import fused_view
+from ...models.adapter import as_image_model
+from ...models.image_model import Tiling
+from ..pixels import from_float, to_float
 from .tiles import blended_bands, enlarge_channels, self_ensemble, with_tile
 
 Precision = Literal["auto", "float32", "bf16"]
@@ -98,7 +98,7 @@ class Upscaler:
                 self.report(f"ran out of memory; starting again with tiles of {tiling.tile} pixels")
 
     def _bands(self, image: np.ndarray, tiling: Tiling, batch: int, advance: Advance) -> Iterator[tuple[int, Tensor]]:
-        (height, width), model = image.shape[:2], fuse(self.model)
+        (height, width), model = image.shape[:2], fused_view(self.model)
         network = partial(self_ensemble, model) if self.ensemble else model
         is_bf16 = self.precision_for(image.dtype) == "bf16"
         dtype = torch.promote_types(self.dtype, torch.float32)
@@ -188,5 +188,5 @@ def _batches(spans: list[slice], size: int) -> Iterator[list[slice]]:
 
 def _bf16_is_faster(device: torch.device) -> bool:
     if device.type == "cpu":
-        return torch.cpu._is_avx512_bf16_supported()  # every CPU with AMX has this too
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))  # every CPU with AMX has this too
     return has_tensor_cores(device)

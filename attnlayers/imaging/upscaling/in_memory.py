@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .pixels import check_unit_range
-from .upscaler import Precision, Upscaler
+from ..pixels import check_unit_range
+from .runner import Precision, Upscaler
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -102,7 +102,9 @@ def _upscale_pil(upscaler: Upscaler, image: "Image") -> "Image":
     if image.mode == "CMYK" and image.info.get("icc_profile"):
         source, target = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
         image = ImageCms.profileToProfile(image, source, target, outputMode="RGB") or image
-    if image.mode not in ("I", "F") and not image.mode.startswith("I;16"):
+    if image.mode == "I":
+        raise ValueError('a PIL image of mode "I" does not say which level is white; convert it to "L" or to "I;16"')
+    if image.mode != "F" and not image.mode.startswith("I;16"):
         grey = image.mode in ("1", "L", "LA", "La")
         image = image.convert(("L" if grey else "RGB") + ("A" if image.has_transparency_data else ""))
     array = _upscale_batch(upscaler, np.atleast_3d(np.asarray(image))[None])[0]

@@ -8,18 +8,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..models.image_model import Tiling
-from .pixels import with_channels
+from ...checks import check_int
+from ...models.image_model import Tiling
+from ..pixels import with_channels
 
 Forward = Callable[[Tensor], Tensor]
 
 
 def with_tile(tiling: Tiling, tile: int) -> Tiling:
     """Fit a network's tiling to tiles of at most this side. They are whole windows, and at least two of them."""
+    for name, low in (("multiple", 1), ("overlap", 0), ("margin", 0)):
+        check_int(f"a Tiling's {name}", getattr(tiling, name), low)
+    if 0 < tiling.overlap < 2 * tiling.margin:
+        raise ValueError(f"a Tiling's margin can be at most half of its overlap, unlike {tiling}")
     step = tiling.multiple
     tile = max(tile // step, 2) * step
     overlap = min(math.ceil(tiling.overlap / step), tile // (2 * step)) * step  # so that no pixel is in three tiles
-    margin = tiling.margin * min(overlap, tiling.overlap) // tiling.overlap
+    margin = tiling.margin * min(overlap, tiling.overlap) // max(tiling.overlap, 1)
     return tiling._replace(tile=tile, overlap=overlap, margin=margin)
 
 
@@ -36,7 +41,7 @@ def _blend_weights(tiling: Tiling, span: slice, length: int, scale: int, device:
     if span.start > 0:
         weights[:shared] = rise
     if span.stop < length:
-        weights[-shared:] = 1 - rise
+        weights[len(weights) - shared :] = 1 - rise
     return weights
 
 

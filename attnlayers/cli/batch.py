@@ -13,12 +13,12 @@ from typing import Literal, NamedTuple
 from ..devices import CPU, free_memory
 from ..imaging.files import FORMAT_NAMES
 from ..imaging.reading import Header, read_header
-from ..imaging.upscale_file import Output, Size, Unsaved, enlarge_file
-from ..imaging.upscaler import Upscaler
+from ..imaging.upscaling.file_to_file import Output, Size, Unsaved, enlarge_file
+from ..imaging.upscaling.runner import Upscaler
 from ..models.base import fingerprint
 from ..storage import remove_abandoned_partials
 from ..terminal import console, plain, progress_bar
-from .upscale_plan import Ledger, Plan, comparison_path
+from .destinations import Ledger, Plan, comparison_path
 
 _FAULTS = (ValueError, OSError, MemoryError)  # of one file; anything else stops the run
 _LOCATION = "the location, which --keep-location keeps"

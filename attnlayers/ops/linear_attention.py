@@ -7,7 +7,7 @@ from .tracing import fx_leaf
 
 
 @fx_leaf
-def memory_weights(x: Tensor, keys: Tensor) -> Tensor:
+def doubly_normalised_weights(x: Tensor, keys: Tensor) -> Tensor:
     """Doubly normalised weights of the (B, heads, N, d) tokens for the (heads, S, d) ``keys``: (B, heads, N, S).
 
     A softmax over the tokens and then a division by the sum over the slots, taken in logarithms, where

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,15 +12,17 @@ from typing import NamedTuple
 import numpy as np
 import pyvips
 import tifffile
+from torch import nn
 
-from ..models.image_model import Tiling
-from ..storage import atomic, scratch
-from .metadata import Metadata, read_metadata
-from .reading import Header, read_header, read_pixels
-from .upscaler import Upscaler
-from .writing import check_fits, encode, format_of, tiff_layout
+from ...models.image_model import Tiling
+from ...storage import atomic, scratch
+from ..metadata import Metadata, read_metadata
+from ..reading import Header, read_header, read_pixels
+from ..writing import check_fits, encode, format_of, tiff_layout
+from .runner import Precision, Upscaler
 
 MAX_OUTPUT_PIXELS = 16_000_000_000
+MAX_SCALE = 64
 COMPARE_SIDE = 512
 
 _DECODER_COPIES = 4  # a decoder that does not stream holds up to this many images of four channels
@@ -32,6 +35,14 @@ class Size:
 
     scale: float | None = None
     width: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.scale is not None and self.width is not None:
+            raise ValueError("give scale or width, not both")
+        if self.scale is not None and not 0 < self.scale <= MAX_SCALE:
+            raise ValueError(f"scale must be above 0 and at most {MAX_SCALE}, not {self.scale}")
+        if self.width is not None and self.width < 1:
+            raise ValueError(f"width must be at least 1, not {self.width}")
 
     def factor(self, header: Header, native: int) -> float:
         return self.width / header.width if self.width else self.scale or native
@@ -71,6 +82,60 @@ class Unsaved(NamedTuple):
 
     save: Callable[[], Dropped]  # it must be called, since it also deletes a temporary file
     host_bytes: int  # the memory that it takes until it is saved
+
+
+def upscale_file(
+    model: nn.Module,
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    scale: float | None = None,
+    width: int | None = None,
+    overwrite: bool = False,
+    keep_location: bool = False,
+    tile: int | None = None,
+    memory: int | None = None,
+    ensemble: bool = False,
+    precision: Precision = "auto",
+    keep_hidden_colour: bool = False,
+) -> Path:
+    """Enlarge an image file into another, as ``attnlayers upscale`` does, with its depth, alpha and metadata.
+
+    The result is never in memory whole, and its file appears complete or not at all. A warning names any metadata
+    that it cannot hold.
+
+    Args:
+        model: Any image-to-image module, for example from `from_pretrained`.
+        source: The image file.
+        output: The file to write. Its suffix gives the format: PNG, JPEG, WebP or TIFF.
+        scale: Enlarge by this factor, and not by the model's own.
+        width: Enlarge to this width in pixels.
+        overwrite: Replace ``output`` if it exists. The source is never replaced.
+        keep_location: Keep the metadata that says where a photo was taken.
+        tile: The side of a tile in input pixels, in place of the model's default.
+        memory: The bytes of host memory that the work may take, with decoding and encoding.
+        ensemble: Average over the eight flips and rotations: slightly better, eight times slower.
+        precision: ``"float32"``, ``"bf16"``, or ``"auto"`` for bfloat16 where that is faster and the image has 8 bits.
+        keep_hidden_colour: Keep the colour of pixels whose alpha is 0, as a texture whose alpha is data needs.
+
+    Returns:
+        The path of the result.
+
+    Raises:
+        ValueError: If the source is no image that we read, or the output's format cannot hold the result.
+        FileExistsError: If ``output`` exists, and ``overwrite`` is False.
+        MemoryError: If even the smallest tiles do not fit in memory.
+    """
+    source, output = Path(source).expanduser(), Path(output).expanduser()
+    if output.exists() and output.samefile(source):
+        raise ValueError(f"{output}: is the input, and is never overwritten")
+    if output.exists() and not overwrite:
+        raise FileExistsError(f"{output}: exists; pass overwrite=True to replace it")
+    upscaler = Upscaler(model, tile, memory, ensemble, precision, keep_hidden_colour)
+    unsaved = enlarge_file(upscaler, source, Output(output, overwrite), Size(scale, width), keep_location=keep_location)
+    if left_out := unsaved.save().others:
+        warnings.warn(f"Left out of {output}: {'; '.join(dict.fromkeys(left_out))}", stacklevel=2)
+    return output
 
 
 def enlarge_file(
