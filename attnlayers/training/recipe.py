@@ -91,7 +91,10 @@ def _with_override(table: dict[str, Any], key: str, value: Any) -> dict[str, Any
             "finish.loss": finish.get("loss", loss),
             "real.resampling": real.get("resampling", RealMix().resampling),
         }.get(".".join(parents), {})
-        changes = ({weights: 1} if isinstance(weights, str) else weights if isinstance(weights, dict) else {}) | changes
+        if isinstance(weights, str):
+            weights = {weights: 1}
+        if isinstance(weights, dict):
+            changes = weights | changes
     for parent in reversed(parents):
         changes = {parent: changes}
     return _merge(table, changes)
