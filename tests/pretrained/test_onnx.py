@@ -87,3 +87,9 @@ def test_a_network_that_branches_on_its_inputs_size_is_refused(condition, tmp_pa
 
 def test_a_branch_that_changes_nothing_is_exported(tmp_path):
     assert al.export_onnx(Branching(lambda *shape: shape[2] > 100, 1), tmp_path / "net.onnx") < 1e-5
+
+
+def test_a_network_with_large_windows_is_not_taken_for_one_that_branches(tmp_path):
+    model = torch.nn.Conv2d(3, 3, 1)
+    model.tiling = lambda: al.Tiling(640, 320, 0, 0, 10)
+    assert al.export_onnx(model, tmp_path / "net.onnx") < 1e-5

@@ -53,6 +53,10 @@ def export_onnx(model: nn.Module, path: str | os.PathLike[str], *, overwrite: bo
     except torch.onnx.OnnxExporterError as failure:
         cause = str(failure.__cause__ or failure).strip().splitlines()[0]
         raise ValueError(f"PyTorch cannot export this {type(plain).__name__} for every size: {cause}") from failure
+    for batch, height, width in doubtful:
+        if batch * height * width > _MOST_PIXELS:
+            size = f"{batch} x {width}x{height}"
+            raise ValueError(f"the network has a branch at {size} pixels, too large to check, so nothing was written")
     if is_registered(plain) and difference(plain) is None:
         traced.metadata_props["attnlayers"] = to_json(config_of(plain))
     graph = onnx_ir.to_proto(traced).SerializeToString()
@@ -71,8 +75,6 @@ def _check(model: ImageModel, graph: bytes, shapes: list[tuple[int, ...]]) -> fl
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
 
     def error_at(session: Any, shape: tuple[int, ...]) -> float:
-        if shape[0] * shape[2] * shape[3] > _MOST_PIXELS:
-            raise ValueError(f"the network branches on its input's size, and {shape} is too large to check")
         for _ in range(_ATTEMPTS):
             image = torch.rand(shape, generator=random)
             actual, expected = torch.from_numpy(session.run(None, {"image": image.numpy()})[0]), model(image)
