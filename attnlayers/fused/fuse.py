@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from ..models.base import class_name
 from ..models.image_model import ImageModel
 from ..torch_private import children_of, may_run_other_code, shallow_copy
 from .convolution import FusedConv2d
@@ -92,14 +93,10 @@ def _fused_classes(module: nn.Module) -> dict[nn.Module, type[Fused]]:
     """The fused class of each part that has one."""
     kinds: dict[nn.Module, type[Fused]] = {}
     for part in module.modules():
-        if _name(type(part)) in _FUSED_FORMS:
-            file, name = _FUSED_FORMS[_name(type(part))]
+        if class_name(type(part)) in _FUSED_FORMS:
+            file, name = _FUSED_FORMS[class_name(type(part))]
             kinds[part] = getattr(import_module(f".{file}", __package__), name)
-        if isinstance(part, ImageModel) or _name(stock_class(part)) in _WITH_CONVOLUTIONS:
+        if isinstance(part, ImageModel) or class_name(stock_class(part)) in _WITH_CONVOLUTIONS:
             convolutions = (child for child in part.children() if type(child) is nn.Conv2d)
             kinds |= {child: FusedConv2d for child in convolutions if FusedConv2d.can_replace(child)}
     return kinds
-
-
-def _name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"

@@ -9,7 +9,6 @@ from .files import FORMAT_NAMES, find_files, find_images, is_image
 from .pairing import Named, find_layouts, pair_by_name, smaller_namesakes
 
 NO_INPUTS = Path("none")  # as the folder of inputs, this says that every image is an original
-_ADVICE = "name the originals' folder and add --inputs FOLDER, or add --inputs none to use every image as an original"
 _NAMED_AT_MOST = 4
 
 
@@ -40,11 +39,14 @@ class ImageSet(NamedTuple):
         return ", ".join(map(str, shown[:_NAMED_AT_MOST])) + (", ..." if shown[_NAMED_AT_MOST:] else "")
 
 
-def find_set(folder: Path, scale: int, inputs: Path | None = None) -> ImageSet:
-    """The originals under ``folder``, each with its input at this scale if there is one, there or under ``inputs``."""
+def find_set(folder: Path, scale: int, inputs: Path | None = None, option: str = "--inputs") -> ImageSet:
+    """The originals under ``folder``, each with its input at this scale if there is one, there or under ``inputs``.
+
+    A refusal advises the ``option`` by which the user names that folder.
+    """
     files, supplied, problems = find_files(folder), dict[Path, Path | None](), []
     images = _named(folder, [path for path in files if is_image(path)] or find_images(folder))
-    for originals, smaller in [(images, {})] if inputs == NO_INPUTS else _sides(folder, images, scale, inputs):
+    for originals, smaller in [(images, {})] if inputs == NO_INPUTS else _sides(folder, images, scale, inputs, option):
         supplied |= dict.fromkeys(originals)
         for large, small in pair_by_name(originals, smaller, scale) if smaller else []:
             if len(large) == len(small) == 1:
@@ -57,7 +59,7 @@ def find_set(folder: Path, scale: int, inputs: Path | None = None) -> ImageSet:
     return ImageSet(folder, dict(sorted(supplied.items())), [path for path in files if path not in used], problems)
 
 
-def _sides(folder: Path, images: Named, scale: int, inputs: Path | None) -> list[tuple[Named, Named]]:
+def _sides(folder: Path, images: Named, scale: int, inputs: Path | None, option: str) -> list[tuple[Named, Named]]:
     """The originals and the inputs: those that the user has named, or those of layouts, or else a collection."""
     layouts = list(find_layouts(images, scale))
     if inputs is not None:
@@ -67,10 +69,11 @@ def _sides(folder: Path, images: Named, scale: int, inputs: Path | None) -> list
             inputs = folder / inputs.resolve().relative_to(folder.resolve())
         originals, smaller = layouts[0][0] if len(layouts) == 1 else images, _named(inputs, find_images(inputs))
         return [({path: name for path, name in originals.items() if path not in smaller}, smaller)]
+    advice = f"name the originals' folder and add {option} FOLDER, or add {option} none if all images are originals"
     if layouts and (others := set(images).difference(*(part for layout in layouts for part in layout))):
-        raise ValueError(f"{folder}: holds a layout, as in {min(layouts[0][0])}, and also {min(others)}; {_ADVICE}")
+        raise ValueError(f"{folder}: holds a layout, as in {min(layouts[0][0])}, and also {min(others)}; {advice}")
     if not layouts and 3 * len(copies := list(smaller_namesakes(images))) >= len(images):
-        raise ValueError(f"{folder}: looks like pairs, such as {copies[0][0]} and {copies[0][1]}; {_ADVICE}")
+        raise ValueError(f"{folder}: looks like pairs, such as {copies[0][0]} and {copies[0][1]}; {advice}")
     return [layout[:2] for layout in layouts] or [(images, {})]
 
 

@@ -59,7 +59,10 @@ def read_header(path: Path) -> Header:
 
 def read_pixels(path: Path) -> np.ndarray:
     """The upright image as (H, W, channels) integers of 8 or 16 bits. They are held in memory once."""
-    header = read_header(path)
+    return _decode(path, read_header(path))
+
+
+def _decode(path: Path, header: Header) -> np.ndarray:
     with explained(path, "read"):
         if header.fields is None:
             return _decode_with_pillow(path, header)
@@ -76,7 +79,7 @@ def read_colours(path: Path) -> np.ndarray:
         raise ValueError(
             f"{path}: has {bands} bands; only grey and RGB images, with or without alpha, can be used here"
         )
-    array = read_pixels(path)
+    array = _decode(path, header)
     return array[..., : 3 if array.shape[-1] >= 3 else 1]
 
 

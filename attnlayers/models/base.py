@@ -1,4 +1,4 @@
-"""The base class of our own models, and a hash of a model."""
+"""The base class of our own models, and what identifies a model: its class's name and a hash."""
 
 import hashlib
 from typing import Any, ClassVar
@@ -23,6 +23,11 @@ class ModelWithSettings(nn.Module):
         super().__init__()
         check_int("in_chans", in_chans)
         self.in_chans = in_chans
+
+
+def class_name(kind: type) -> str:
+    """Classes are compared by this name, since a notebook's cell defines its class again each time that it runs."""
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def fingerprint(model: ModelWithSettings, *context: object) -> str:

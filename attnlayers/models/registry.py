@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar, overload
 from torch import nn
 
 from ..checks import check_choice, suggest
-from .base import ModelWithSettings
+from .base import ModelWithSettings, class_name
 
 ENTRY_POINT_GROUP = "attnlayers.models"
 
@@ -147,7 +147,7 @@ def architecture_named(name: object) -> Architecture:
 
 
 def architecture_of(kind: type) -> Architecture | None:
-    return next((each for each in _architectures.values() if _is_same_class(each.kind, kind)), None)
+    return next((each for each in _architectures.values() if class_name(each.kind) == class_name(kind)), None)
 
 
 def settings_of(model: nn.Module) -> Settings | None:
@@ -191,16 +191,11 @@ def _check_registration(new: Architecture) -> None:
         if (module := name.partition("-")[0].lower()) in _own_modules():
             import_module(f".{module}", __package__)
     for other in _architectures.values():
-        if (taken := names & {other.name, *other.variants}) and not _is_same_class(other.kind, new.kind):
-            raise ValueError(f"the name {taken.pop()!r} belongs to {other.kind.__module__}.{other.kind.__qualname__}")
+        if (taken := names & {other.name, *other.variants}) and class_name(other.kind) != class_name(new.kind):
+            raise ValueError(f"the name {taken.pop()!r} belongs to {class_name(other.kind)}")
     has_own_constructor = new.kind.__init__ is not nn.Module.__init__
     if has_own_constructor and any(p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL) for p in new.parameters.values()):
         raise ValueError(f"{new.kind.__name__} takes arguments that have no name, so they cannot be saved")
-
-
-def _is_same_class(first: type, second: type) -> bool:
-    """Compare classes by name, since a notebook's cell defines its class again each time that it runs."""
-    return (first.__module__, first.__qualname__) == (second.__module__, second.__qualname__)
 
 
 def _record_arguments(kind: type[nn.Module]) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..fused.stock import is_watched, stock_class
 from ..layers.drop_path import DropPath
 from ..models.adapter import as_image_model
+from ..models.base import class_name
 from ..models.probing import evaluating
 
 _LIBRARIES = ("attnlayers.", "torch.nn.", "timm.layers.")  # their modules do what their attributes say
@@ -30,7 +31,7 @@ def different_part(model: nn.Module, rebuilt: nn.Module) -> str | None:
     ours, theirs = _parts(model), _parts(rebuilt)
     for name in ours | theirs:
         found, expected = (stock_class(each[name]) if name in each else None for each in (ours, theirs))
-        if _full_name(found) != _full_name(expected):
+        if found is None or expected is None or class_name(found) != class_name(expected):
             return f"{name} is {_described(found)}, and by its settings {_described(expected)}"
         if isinstance(ours[name], _ORDERED) and _order(ours[name]) != _order(theirs[name]):
             return f"{name or 'it'} has other parts, or another order, than its settings give"
@@ -69,11 +70,6 @@ def _parts(model: nn.Module) -> dict[str, nn.Module]:
 
 def _order(container: nn.Module) -> list[str]:
     return [name for name in _parts(container) if "." not in name]
-
-
-def _full_name(kind: type | None) -> str | None:
-    """Classes are compared by name, since a notebook's cell defines its class again each time that it runs."""
-    return None if kind is None else f"{kind.__module__}.{kind.__qualname__}"
 
 
 def _described(kind: type | None) -> str:

@@ -85,7 +85,7 @@ def load_checkpoint(path: Path) -> tuple[Record, dict[str, Tensor]]:
 def differences(stored: SuperresRecipe | GanRecipe, given: SuperresRecipe | GanRecipe) -> list[str]:
     """Where two recipes differ in a way that changes a run, a line a key."""
     ignored = {*MACHINE_KEYS, *(stored.idle_keys().keys() & given.idle_keys().keys())}
-    if stored.idle_keys().keys() & {"finish.fraction"} and "finish.patch" in given.idle_keys():
+    if "finish.fraction" in stored.idle_keys() and "finish.patch" in given.idle_keys():
         ignored.add("finish.fraction")  # neither has a finish that changes anything
 
     def compare(old: Any, new: Any, key: str) -> list[str]:

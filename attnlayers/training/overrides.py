@@ -42,10 +42,6 @@ def read_as(text: str, kind: Any) -> Any:
     raise ValueError(errors[0])
 
 
-def likeliest(text: str) -> Any:
-    return next(_readings(str(text)))
-
-
 def _readings(text: str) -> Iterator[Any]:
     """All that the text could mean, the likeliest first. Numbers, lists and tables are spelt as in TOML or Python."""
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":

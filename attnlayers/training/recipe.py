@@ -12,7 +12,7 @@ import msgspec
 
 from ..checks import check_choice, suggest
 from .degradation_schemas import RealMix
-from .overrides import Text, likeliest, read_as, setting_types
+from .overrides import Text, read_as, setting_types
 from .schema_types import Table
 from .schemas import GanRecipe, SuperresRecipe, schema_of
 
@@ -29,8 +29,12 @@ def load_recipe(name: str, overrides: Mapping[str, Any] | None = None) -> Superr
     path, overrides = _locate(name, Path()), dict(overrides or {})
     table = _read(path, ())
     try:
+        types: dict[str, Any] | None = None  # finding them can load a model, so it happens once, and only if needed
         for key in sorted(overrides, key=lambda key: key not in ("model", "init")):  # these decide the others' types
-            if isinstance(overrides[key], Text):
+            if isinstance(overrides[key], Text) and key.rpartition(".")[0] == "settings":
+                types = setting_types(table) if types is None else types
+                overrides[key] = _typed_setting(types, key, overrides[key])
+            elif isinstance(overrides[key], Text):
                 overrides[key] = _typed(table, key, overrides[key])
             table = _with_override(table, key, overrides[key])
         schema = schema_of(table)
@@ -104,18 +108,20 @@ def _inner(table: dict[str, Any], name: str) -> dict[str, Any]:
     return table[name] if isinstance(table.get(name), dict) else {}
 
 
+def _typed_setting(types: Mapping[str, Any], key: str, text: Text) -> Any:
+    try:
+        return read_as(text, types.get(key.removeprefix("settings."), Any))
+    except ValueError as error:
+        raise ValueError(f"{key} cannot be {str(text)!r}: {error}") from None
+
+
 def _typed(table: dict[str, Any], key: str, text: Text) -> Any:
     parent, _, name = key.rpartition(".")
-    if parent == "settings":
-        try:
-            return read_as(text, setting_types(table).get(name, Any))
-        except ValueError as error:
-            raise ValueError(f"{key} cannot be {str(text)!r}: {error}") from None
     schema = schema_of(table)
     fields = msgspec.structs.fields(_tables(schema).get(parent, Table) if parent else schema)
     with suppress(ValueError):  # the checks of the whole recipe will explain it
         return read_as(text, next((each.type for each in fields if each.name == name), Any))
-    return likeliest(text)
+    return read_as(text, Any)
 
 
 def _check_effects(recipe: SuperresRecipe | GanRecipe, written: Iterable[str], overridden: Collection[str]) -> None:

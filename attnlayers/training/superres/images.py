@@ -50,10 +50,7 @@ class Images:
     def _find(self, folder: Path, inputs: Path | None, option: str) -> Supplied:
         found: Supplied = {}
         for scale in self.scales:
-            try:
-                self.sets.append(each := find_set(folder, scale, inputs))
-            except ValueError as error:
-                raise ValueError(str(error).replace("--inputs", option)) from None
+            self.sets.append(each := find_set(folder, scale, inputs, option))
             self.problems += each.problems
             for original, supplied in each.supplied.items():
                 found.setdefault(original, {}).update({scale: supplied} if supplied else {})
