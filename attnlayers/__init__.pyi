@@ -29,7 +29,7 @@ from .layers.hat import OCAB as OCAB
 from .layers.hat import RHAG as RHAG
 from .layers.linear import LinearAttention as LinearAttention
 from .layers.linear import SelfAttention as SelfAttention
-from .layers.mlaw import MLAAB as MLAAB
+from .layers.mlaab import MLAAB as MLAAB
 from .layers.mlaw import MLAW as MLAW
 from .layers.shift import FEM as FEM
 from .layers.shift import ShiftConv as ShiftConv

@@ -16,7 +16,7 @@ AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 # The stock classes and their fused forms, by name, because importing HAT's would load timm for every model.
 _FUSED_FORMS = {
-    "attnlayers.layers.mlaw.MLAAB": ("mlaab", "FusedMLAAB"),
+    "attnlayers.layers.mlaab.MLAAB": ("mlaab", "FusedMLAAB"),
     "attnlayers.layers.hat.HAB": ("hat", "FusedHAB"),
     "attnlayers.layers.hat.OCAB": ("hat", "FusedOCAB"),
     "attnlayers.layers.atd.ATDLayer": ("atd", "FusedATDLayer"),

@@ -11,7 +11,8 @@ from torch.autograd.function import once_differentiable
 from .. import ops
 from ..layers.additive import AdditiveHeads
 from ..layers.layout import to_map, to_tokens
-from ..layers.mlaw import MLAAB, MLAW, SoftmaxHeads
+from ..layers.mlaab import MLAAB
+from ..layers.mlaw import MLAW, SoftmaxHeads
 from ..layers.norms import LayerNorm2d
 from ..layers.shift import FEM, ShiftConv
 from ..ops.backends.derivatives import with_second_derivatives

@@ -1,4 +1,4 @@
-"""Multi-level axial window attention, and MLAAN's block."""
+"""Multi-level axial window attention."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -10,9 +10,7 @@ from .. import ops
 from ..checks import check_choice, check_int, resolve_heads
 from .additive import AdditiveHeads
 from .factory import Device, Factory
-from .layout import channels_last, merge_heads, split_qkv, to_map, to_tokens
-from .norms import LayerNorm2d
-from .shift import FEM
+from .layout import merge_heads, split_qkv, to_map, to_tokens
 
 
 class SoftmaxHeads(nn.Module):
@@ -123,86 +121,3 @@ class MLAW(nn.Module):
     def extra_repr(self) -> str:
         """Describe the settings, for printing."""
         return f"head_split={self.head_split}, window_size={self.window_size}"
-
-
-class MLAAB(nn.Module):
-    """The multi-level axial attention block: local features, then `MLAW`.
-
-    Paper: Lightweight Single Image Super-Resolution with Multi-Level Axial Additive Network.
-
-    Equation: ``x = x + FEM(LN(x));  x = x + MLAW(LN(x))``.
-
-    Shapes: (B, C, H, W) to the same.
-
-    Cost: that of `FEM` plus that of `MLAW`.
-
-    Residual: it adds its own, around both parts.
-
-    Args:
-        dim: The number of channels, C.
-        num_heads: The number of attention heads. It must divide ``dim`` and, without ``head_split``, be a multiple of
-            4. The default is the count nearest to 8 whose heads are at least 4 channels wide.
-        window_size: The side of a square attention window, in pixels.
-        kernel: The type of attention: ``"softmax"`` for dot products, ``"additive"`` for efficient additive attention,
-            or ``"none"`` for the ablation without attention.
-        head_split: The numbers of heads for (rows, columns, windows). The default is a quarter, a quarter and half of
-            ``num_heads``.
-        mlp_ratio: The hidden width of the feature extraction module, as a multiple of ``dim``.
-        device: The device to create the parameters on.
-        dtype: The dtype of the parameters.
-
-    Raises:
-        ValueError: If a setting is not valid. The message names valid values.
-
-    Examples:
-        >>> MLAAB(64)(torch.randn(1, 64, 30, 21)).shape
-        torch.Size([1, 64, 30, 21])
-    """
-
-    def __init__(
-        self,
-        dim: int,
-        *,
-        num_heads: int | None = None,
-        window_size: int = 8,
-        kernel: Literal["softmax", "additive", "none"] = "softmax",
-        head_split: Sequence[int] | None = None,
-        mlp_ratio: float = 2.0,
-        device: Device = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__()
-        check_int("dim", dim)
-        check_int("window_size", window_size)
-        check_choice("kernel", kernel, [*HEAD_TYPES, "none"])
-        factory = Factory(device=device, dtype=dtype)
-        self.dim = dim
-        self.norm1 = LayerNorm2d(dim, **factory)
-        self.fem = FEM(dim, mlp_ratio=mlp_ratio, **factory)
-        self.attention: MLAW | None = None
-        if kernel != "none":
-            self.norm2 = LayerNorm2d(dim, **factory)
-            self.attention = MLAW(
-                dim,
-                num_heads=num_heads,
-                window_size=window_size,
-                kernel=kernel,
-                head_split=head_split,
-                **factory,
-            )
-
-    def forward(self, x: Tensor) -> Tensor:
-        """Apply the feature extraction module, and then the attention.
-
-        Args:
-            x: A feature map, (B, C, H, W).
-
-        Returns:
-            A map of the same shape, which includes the residual.
-
-        Raises:
-            ValueError: If ``x`` does not have four axes and ``dim`` channels.
-        """
-        x = channels_last(x, self.dim)
-        x = x + self.fem(self.norm1(x))
-        return x if self.attention is None else x + self.attention(self.norm2(x))

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from ..checks import check_int
 from ..layers.factory import Device, Factory, conv3x3
 from ..layers.layout import channels_last
-from ..layers.mlaw import MLAAB, split_heads
+from ..layers.mlaab import MLAAB
+from ..layers.mlaw import split_heads
 from ..layers.stack import Stack
 from .image_model import MAX_DEPTH, ImageModel, Tiling, check_image
 from .registry import Settings, at_each_scale, register_model
