@@ -8,7 +8,8 @@ CSRC := attnlayers/ops/backends/native/csrc
 RUNNER := -std=c++17 -O2 -g -ffp-contract=fast -pthread -Wall -Wextra -Werror -I$(CSRC) $(CSRC)/*.cpp tests/native/runner.cpp
 REPORT_NEEDS := accelerate einops hypothesis lazy_loader matplotlib msgspec psutil pytest pyvips skimage spandrel \
 	tensorboard tifffile timm torch typer xdist
-KERNEL_TESTS := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/ops/test_operations.py tests/fused/test_kernels.py
+KERNEL_TESTS := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/ops/test_operations.py \
+	tests/ops/test_patterns.py tests/fused/test_kernels.py
 
 ifneq ($(wildcard .test-data/complete),)
 export ATTNLAYERS_TEST_DATA ?= $(CURDIR)/.test-data

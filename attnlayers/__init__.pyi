@@ -1,3 +1,4 @@
+from . import ops as ops
 from .analysis.attention import attention_map as attention_map
 from .analysis.attribution import attribute as attribute
 from .analysis.categories import category_map as category_map
@@ -31,9 +32,12 @@ from .layers.linear import LinearAttention as LinearAttention
 from .layers.linear import SelfAttention as SelfAttention
 from .layers.mlaab import MLAAB as MLAAB
 from .layers.mlaw import MLAW as MLAW
+from .layers.norms import LayerNorm2d as LayerNorm2d
 from .layers.shift import FEM as FEM
 from .layers.shift import ShiftConv as ShiftConv
+from .layers.sliding import SlidingAttention as SlidingAttention
 from .layers.tokens import TokenAdapter as TokenAdapter
+from .layers.transposed import TransposedAttention as TransposedAttention
 from .layers.window import OCA as OCA
 from .layers.window import WindowAttention as WindowAttention
 from .models.atd import ATD as ATD

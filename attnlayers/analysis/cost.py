@@ -23,13 +23,15 @@ class Cost(NamedTuple):
 def count_cost(module: nn.Module, *shapes: Sequence[int], **keywords: Any) -> Cost:
     """Count the parameters of any layer or network, and the multiply-adds of one forward pass.
 
-    As in the papers, matrix products, convolutions and attention are counted, and elementwise work is not.
+    As in the papers, matrix products, convolutions and attention are counted, and elementwise work is not. Attention
+    counts the keys that a query sees; for `ops.Groups`, all K places of its group.
+
     Nothing is computed or allocated, so any size takes a moment, and the module is left as it is.
 
     Args:
         module: Any module that runs on the ``meta`` device.
         shapes: The shape of each input, such as (B, C, H, W). For a `LAGAN`, that of the images that it draws.
-        keywords: Keyword arguments of the module's ``forward``, such as CARN's ``scale``.
+        keywords: Keyword arguments of the module's ``forward``, such as CARN's ``scale``, or a ``context``.
 
     Returns:
         A named tuple of ``parameters`` and ``multiply_adds``. The latter is also known as MACs.
@@ -53,6 +55,7 @@ def count_cost(module: nn.Module, *shapes: Sequence[int], **keywords: Any) -> Co
     inputs: list[Any] = [torch.empty(tuple(shape), device="meta") for shape in shapes]
     if isinstance(module, LAGAN):
         inputs = [[torch.empty(shapes[0][0], *each, device="meta") for each in module.noise_shapes(shapes[0][2:])]]
+    keywords = {name: _emptied(x) if isinstance(x, Tensor) else x for name, x in keywords.items()}
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         empty(*inputs, **keywords)
     return Cost(sum(parameter.numel() for parameter in module.parameters()), counter.get_total_flops() // 2)

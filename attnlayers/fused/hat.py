@@ -69,7 +69,7 @@ class Settings(NamedTuple):
         shapes |= linear_shapes("attention.proj", channels, channels)
         shapes |= linear_shapes("feed_forward.mlp.fc1", channels, self.hidden, 1, 1)
         shapes |= linear_shapes("feed_forward.mlp.fc2", self.hidden, channels, 1, 1)
-        shapes["attention.bias_table"] = (ops.table_side(self.windows) ** 2, self.heads)
+        shapes["attention.bias_table"] = (ops.table_rows(self.windows), self.heads)
         if self.compressed:
             shapes |= linear_shapes("cab.compress", channels, self.compressed, 3, 3)
             shapes |= linear_shapes("cab.expand", self.compressed, channels, 3, 3)

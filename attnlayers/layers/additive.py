@@ -1,12 +1,13 @@
 """Efficient additive attention."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
 from .. import ops
 from ..checks import resolve_heads
 from .factory import Device, Factory
-from .layout import merge_heads, to_map, to_tokens
 
 
 class AdditiveHeads(nn.Module):
@@ -32,14 +33,13 @@ class AdditiveHeads(nn.Module):
         nn.init.uniform_(self.transform, -bound, bound)
         nn.init.zeros_(self.transform_bias)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Map (B, H, W, C) tokens to the concatenated heads."""
-        q = ops.rearrange(self.query(x), "b h w (heads d) -> b h w heads d", heads=self.num_heads)
-        k = ops.rearrange(self.key(x), "b h w (heads d) -> b h w heads d", heads=self.num_heads)
+        q, k = ops.split_heads(self.query(x), self.num_heads), ops.split_heads(self.key(x), self.num_heads)
         logits = (q * (self.pool * self.scale)).sum(-1, keepdim=True)
-        context = ops.map_heads(ops.additive_context, self.groups, q, k, logits)
+        context = ops.map_heads(partial(ops.additive_context, mask=mask), self.groups, q, k, logits)
         transformed = ops.headwise_linear(context, self.transform, self.transform_bias)
-        return merge_heads(ops.unit_norm(q) + transformed)
+        return ops.merge_heads(ops.unit_norm(q) + transformed)
 
 
 class EAA(nn.Module):
@@ -89,16 +89,17 @@ class EAA(nn.Module):
         self.heads = AdditiveHeads(dim, [(self.num_heads, ops.WHOLE)], factory)
         self.proj = nn.Linear(dim, dim, **factory)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Apply additive attention over the whole map.
 
         Args:
             x: A feature map, (B, C, H, W).
+            mask: Booleans, (B, H, W). Pixels where it is False have no effect on the others.
 
         Returns:
             A map of the same shape, without a residual.
 
         Raises:
-            ValueError: If ``x`` does not have four axes and ``dim`` channels.
+            ValueError: If ``x`` or the mask has another shape.
         """
-        return to_map(self.proj(self.heads(to_tokens(x, self.dim))))
+        return ops.to_map(self.proj(self.heads(ops.to_tokens(x, self.dim), mask)))

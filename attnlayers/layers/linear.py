@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..checks import check_flags, check_int, resolve_heads
+from .context import project_qkv
 from .factory import Device, Factory
-from .layout import channels_last, merge_heads, split_qkv, to_map, to_tokens
 
 
 class LinearAttention(nn.Module):
@@ -66,26 +66,29 @@ class LinearAttention(nn.Module):
         for memory, fan_in in ((self.key_memory, width), (self.value_memory, slots)):
             nn.init.uniform_(memory, -(fan_in**-0.5), fan_in**-0.5)
 
-    def weights(self, x: Tensor) -> Tensor:
+    def weights(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """The attention map A of a (B, C, H, W) map, shaped (B, heads, H W, S). Each row sums to one."""
-        heads = ops.rearrange(to_tokens(x, self.dim), "b h w (heads d) -> b heads (h w) d", heads=self.num_heads)
-        return ops.doubly_normalised_weights(heads, self.key_memory)
+        heads = ops.split_heads(ops.to_tokens(x, self.dim), self.num_heads)
+        return ops.doubly_normalised_weights(heads, self.key_memory, mask)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Attend to the learned memory.
 
         Args:
             x: A feature map, (B, C, H, W).
+            mask: Booleans, (B, H, W). Pixels where it is False have no effect on the others.
 
         Returns:
             A map of the same shape, which includes the residual.
 
         Raises:
-            ValueError: If ``x`` does not have four axes and ``dim`` channels.
+            ValueError: If ``x`` or the mask has another shape.
         """
-        x = channels_last(x, self.dim)
-        retrieved = self.weights(x).to(self.value_memory.dtype) @ self.value_memory
-        return x + to_map(ops.rearrange(retrieved, "b heads (h w) d -> b h w (heads d)", h=x.shape[2], w=x.shape[3]))
+        x = ops.channels_last(x, self.dim)
+        retrieved = self.weights(x, mask).to(self.value_memory.dtype) @ self.value_memory
+        return x + ops.to_map(
+            ops.rearrange(retrieved, "b heads (h w) d -> b h w (heads d)", h=x.shape[2], w=x.shape[3])
+        )
 
     def extra_repr(self) -> str:
         """Describe the settings, for printing."""
@@ -136,26 +139,28 @@ class SelfAttention(nn.Module):
         self.dim, self.num_heads = dim, resolve_heads(dim, num_heads, usual=1)
         self.qkv = None if simplified else nn.Linear(dim, 3 * dim, bias=False, device=device, dtype=dtype)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, context: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         """Let every pixel attend to every other.
 
         Args:
             x: A feature map, (B, C, H, W).
+            context: A map of any height and width, which gives the keys and values in place of ``x``.
+            mask: Booleans over the keys, (B, H, W). Keys where it is False take no part.
 
         Returns:
             A map of the same shape, which includes the residual.
 
         Raises:
-            ValueError: If ``x`` does not have four axes and ``dim`` channels.
+            ValueError: If ``x`` or the mask has another shape.
         """
-        x = channels_last(x, self.dim)
-        tokens = to_tokens(x, self.dim)
-        if self.qkv is None:
-            q = k = v = ops.rearrange(tokens, "b h w (heads d) -> b h w heads d", heads=self.num_heads)
-        else:
-            q, k, v = split_qkv(self.qkv(tokens), self.num_heads)
-        return x + to_map(merge_heads(ops.attention(q, k, v, ops.WHOLE, scale=1.0)))
+        x = ops.channels_last(x, self.dim)
+        q, k, v = project_qkv(_three_copies if self.qkv is None else self.qkv, x, context, self.dim, self.num_heads)
+        return x + ops.to_map(ops.merge_heads(ops.attention(q, k, v, ops.WHOLE, scale=1.0, mask=mask)))
 
     def extra_repr(self) -> str:
         """Describe the settings, for printing."""
         return f"{self.dim}, num_heads={self.num_heads}, simplified={self.qkv is None}"
+
+
+def _three_copies(tokens: Tensor) -> Tensor:
+    return torch.cat([tokens] * 3, -1)

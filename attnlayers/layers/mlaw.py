@@ -1,6 +1,7 @@
 """Multi-level axial window attention."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 import torch
@@ -10,7 +11,6 @@ from .. import ops
 from ..checks import check_choice, check_int, resolve_heads
 from .additive import AdditiveHeads
 from .factory import Device, Factory
-from .layout import merge_heads, split_qkv, to_map, to_tokens
 
 
 class SoftmaxHeads(nn.Module):
@@ -22,10 +22,10 @@ class SoftmaxHeads(nn.Module):
         self.num_heads = sum(count for count, _ in groups)
         self.qkv = nn.Linear(dim, 3 * dim, **factory)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Map (B, H, W, C) tokens to the concatenated heads."""
-        q, k, v = split_qkv(self.qkv(x), self.num_heads)
-        return merge_heads(ops.map_heads(ops.attention, self.groups, q, k, v))
+        q, k, v = ops.split_qkv(self.qkv(x), self.num_heads)
+        return ops.merge_heads(ops.map_heads(partial(ops.attention, mask=mask), self.groups, q, k, v))
 
 
 HEAD_TYPES = {"softmax": SoftmaxHeads, "additive": AdditiveHeads}
@@ -104,19 +104,20 @@ class MLAW(nn.Module):
         self.heads = HEAD_TYPES[kernel](dim, [(count, tiles) for count, tiles in groups if count], factory)
         self.proj = nn.Linear(dim, dim, **factory)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Attend within rows, columns and windows.
 
         Args:
             x: A feature map, (B, C, H, W).
+            mask: Booleans, (B, H, W). Pixels where it is False have no effect on the others.
 
         Returns:
             A map of the same shape, without a residual.
 
         Raises:
-            ValueError: If ``x`` does not have four axes and ``dim`` channels.
+            ValueError: If ``x`` or the mask has another shape.
         """
-        return to_map(self.proj(self.heads(to_tokens(x, self.dim))))
+        return ops.to_map(self.proj(self.heads(ops.to_tokens(x, self.dim), mask)))
 
     def extra_repr(self) -> str:
         """Describe the settings, for printing."""

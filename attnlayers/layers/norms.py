@@ -4,17 +4,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops import without_autocast
-from ..ops.neighbourhoods import join
+from ..ops import to_map, to_tokens, without_autocast
+from ..ops.backends.regions import join
 from .factory import Factory
-from .layout import to_map, to_tokens
 
 
 class LayerNorm2d(nn.LayerNorm):
-    """LayerNorm over the channels of (B, C, H, W). Unlike timm's, it has eps 1e-5, and does not need timm's import."""
+    """LayerNorm over the channels of each pixel of a (B, C, H, W) map.
+
+    It takes the arguments of ``nn.LayerNorm``, with C as the first. So its ``eps`` is 1e-5, where timm's has 1e-6.
+
+    Examples:
+        >>> LayerNorm2d(64)(torch.randn(1, 64, 5, 7)).shape
+        torch.Size([1, 64, 5, 7])
+    """
 
     def forward(self, x: Tensor) -> Tensor:
-        """Normalise each pixel's channels."""
+        """Normalise each pixel's channels.
+
+        Args:
+            x: A feature map, (B, C, H, W).
+
+        Returns:
+            A map of the same shape.
+
+        Raises:
+            ValueError: If ``x`` does not have four axes and C channels.
+        """
         return to_map(super().forward(to_tokens(x, self.normalized_shape[0])))
 
 

@@ -1,14 +1,15 @@
 """Attention within windows, plain, shifted or overlapping, with a learned relative position bias."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from .. import ops
 from ..checks import check_flags, check_int, check_number, floor, resolve_heads
+from .context import project_qkv
 from .factory import Device, Factory, init_normal, init_transformer
-from .layout import merge_heads, split_qkv, to_map, to_tokens
 
 MAX_WINDOW = 64  # a window's bias has side^4 values a head
 
@@ -16,12 +17,14 @@ MAX_WINDOW = 64  # a window's bias has side^4 values a head
 class ProjectedAttention(nn.Module):
     """What dot-product attention layers share: the projections to q, k and v, and from the heads."""
 
-    def __init__(self, dim: int, num_heads: int | None, projected: bool, factory: Factory) -> None:
+    def __init__(
+        self, dim: int, num_heads: int | None, projected: bool, factory: Factory, qkv_bias: bool = True
+    ) -> None:
         super().__init__()
-        check_flags(projected=projected)
+        check_flags(projected=projected, qkv_bias=qkv_bias)
         self.num_heads = default_heads(dim, num_heads)
         self.in_dim = 3 * dim if projected else dim
-        self.qkv = nn.Identity() if projected else nn.Linear(dim, 3 * dim, **factory)
+        self.qkv = nn.Identity() if projected else nn.Linear(dim, 3 * dim, bias=qkv_bias, **factory)
         self.proj = nn.Linear(dim, dim, **factory)
         init_transformer(self)
 
@@ -39,10 +42,10 @@ def default_heads(dim: int, num_heads: int | None) -> int:
 class BiasedAttention(ProjectedAttention):
     """Attention within ``windows``, with a learned bias for each relative position."""
 
-    def set_windows(self, windows: ops.Tiles | ops.Overlapping, factory: Factory) -> None:
+    def set_windows(self, windows: ops.Tiles | ops.Sliding | ops.Overlapping, factory: Factory) -> None:
         """Choose the windows, and create their bias table."""
         self.windows = windows
-        self.bias_table = nn.Parameter(torch.empty(ops.table_side(windows) ** 2, self.num_heads, **factory))
+        self.bias_table = nn.Parameter(torch.empty(ops.table_rows(windows), self.num_heads, **factory))
         init_normal(self.bias_table, 0.02)
 
     def reset_parameters(self) -> None:
@@ -50,29 +53,36 @@ class BiasedAttention(ProjectedAttention):
         super().reset_parameters()
         init_normal(self.bias_table, 0.02)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, context: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         """Attend within each window.
 
         Args:
             x: A feature map, (B, C, H, W). A layer built with ``projected=True`` takes (B, 3 C, H, W).
+            context: A map of the same shape, such as another frame, which gives the keys and values in place of ``x``.
+            mask: Booleans, (B, H, W). Keys where it is False take no part. In `OCA` they are zero, like those beyond
+                the map.
 
         Returns:
             A map of shape (B, C, H, W), without a residual.
 
         Raises:
-            ValueError: If ``x`` has another shape.
+            ValueError: If ``x``, the context or the mask has another shape.
         """
-        q, k, v = split_qkv(self.qkv(to_tokens(x, self.in_dim)), self.num_heads)
-        return to_map(self.proj(merge_heads(ops.attention(q, k, v, self.windows, self.bias_table))))
+        q, k, v = project_qkv(self.qkv, x, context, self.in_dim, self.num_heads)
+        return ops.to_map(self.proj(ops.merge_heads(self.attend(q, k, v, mask))))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        """The attention itself, on (B, H, W, heads, d) maps."""
+        return ops.attention(q, k, v, self.windows, self.bias_table, mask=mask)
 
 
 class WindowAttention(BiasedAttention):
-    """Multi-head self-attention within M x M windows, optionally shifted.
+    """Multi-head self-attention within windows, which may be rectangular, shifted or dilated.
 
     Paper: Activating More Pixels in Image Super-Resolution Transformer (arXiv 2205.04437), after Swin.
 
     Equation: ``y = softmax(Q K^T / sqrt(d) + B) V Wo`` in each window, where B is looked up by relative
-    position in a table of ``(2M - 1)^2`` rows.
+    position in a table of ``(2M - 1)^2`` rows for windows of M x M.
 
     Shapes: (B, C, H, W) to the same. Windows that the border cuts are smaller; nothing is padded.
 
@@ -84,8 +94,10 @@ class WindowAttention(BiasedAttention):
         dim: The number of channels, C.
         num_heads: The number of attention heads, which must divide ``dim``. The default is 4 up to 128 channels, 6
             below 256, and then one for each 32 channels, or the nearest count that divides ``dim``.
-        window_size: The side of a square attention window, in pixels.
+        window_size: The side of a square window, or the (height, width) of a rectangular one.
         shift: Whether to move the windows down and right by half a window.
+        dilation: The step between a window's pixels. See `ops.Tiles`.
+        qkv_bias: Whether the projection to q, k and v has a bias.
         projected: If True, the input already holds q, k and v, as (B, 3 C, H, W), so that several layers can share one
             projection.
         device: The device to create the parameters on.
@@ -106,21 +118,38 @@ class WindowAttention(BiasedAttention):
         dim: int,
         *,
         num_heads: int | None = None,
-        window_size: int = 16,
+        window_size: int | tuple[int, int] = 16,
         shift: bool = False,
+        dilation: int = 1,
+        qkv_bias: bool = True,
         projected: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         factory = Factory(device=device, dtype=dtype)
-        super().__init__(dim, num_heads, projected, factory)
-        check_int("window_size", window_size, 1, MAX_WINDOW)
+        super().__init__(dim, num_heads, projected, factory, qkv_bias)
+        height, width = _window_sides(window_size)
         check_flags(shift=shift)
-        self.set_windows(ops.windows(window_size, window_size // 2 if shift else 0), factory)
+        top, left = (height // 2, width // 2) if shift else (0, 0)
+        self.set_windows(ops.Tiles(height, width, top, left, dilation), factory)
 
     def extra_repr(self) -> str:
         """Describe the settings, for printing."""
-        return f"num_heads={self.num_heads}, window_size={self.windows.height}, shift={self.windows.top > 0}"
+        tiles = self.windows
+        size = tiles.height if tiles.height == tiles.width else (tiles.height, tiles.width)
+        text = f"num_heads={self.num_heads}, window_size={size}, shift={tiles.top + tiles.left > 0}"
+        return text if tiles.dilation == 1 else f"{text}, dilation={tiles.dilation}"
+
+
+def _window_sides(window_size: int | Sequence[int]) -> tuple[int, int]:
+    sides = window_size if isinstance(window_size, tuple | list) else (window_size, window_size)
+    if len(sides) != 2:
+        raise ValueError(f"window_size must be one side or (height, width), not {window_size!r}")
+    for side in sides:
+        check_int("window_size", side, 1, MAX_WINDOW**2)
+    if sides[0] * sides[1] > MAX_WINDOW**2:
+        raise ValueError(f"window_size can hold at most {MAX_WINDOW}x{MAX_WINDOW} pixels, not {sides[0]}x{sides[1]}")
+    return sides[0], sides[1]
 
 
 class OCA(BiasedAttention):
@@ -178,6 +207,10 @@ class OCA(BiasedAttention):
                 f"overlap_ratio={overlap_ratio} widens window_size={window_size} by an odd {extra}; use {near}"
             )
         self.set_windows(ops.Overlapping(window_size, extra // 2), factory)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        """Attend with the masked keys set to zero, so that a crop has the border that it would have alone."""
+        return super().attend(q, ops.zero_masked(k, mask), ops.zero_masked(v, mask), None)
 
     def extra_repr(self) -> str:
         """Describe the settings, for printing."""

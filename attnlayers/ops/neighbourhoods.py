@@ -1,61 +1,131 @@
-"""Neighbourhoods: which tokens of a map attend to one another."""
+"""Neighbourhoods: which keys each query of a map sees, and which row of a bias table each pair has."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from .tracing import is_recording
+from ..checks import check_int
+from .groups import Groups
+
+
+def _check_length(name: str, value: object, low: int = 1, high: int = 2**31) -> None:
+    if not isinstance(value, (Tensor, torch.SymInt, fx.Proxy)):  # a tracer's stand-in for a size of the map
+        check_int(name, value, low, high)
 
 
 @dataclass(frozen=True)
 class Tiles:
-    """A grid of rectangles that covers the map. ``None`` spans a whole axis.
+    """A grid of rectangles. A query sees the keys of its own rectangle.
 
-    ``top`` and ``left`` move the grid down and right. Tiles that the border cuts are simply smaller, so
-    there is never a roll, padding or a mask.
+    Rectangles that the border cuts are simply smaller, so there is never a roll or any padding.
+
+    The bias table has ``(2 height - 1)(2 width - 1)`` rows. The pair of a query at (yq, xq) and a key at (yk, xk) has
+    the row ``(yq - yk + height - 1)(2 width - 1) + (xq - xk + width - 1)``.
+
+    Args:
+        height: The height of a rectangle. None spans the whole map, and then there can be no bias table.
+        width: Its width, or None.
+        top: How far the grid is moved down, by less than ``height``.
+        left: How far it is moved right.
+        dilation: With a dilation of n, the map falls into n x n lattices: the pixels whose rows, and whose columns,
+            leave the same remainder by n. Each lattice is tiled as if it were a map, so all other lengths count its
+            steps. ``Tiles(None, None, dilation=n)`` is MaxViT's grid.
+
+    Raises:
+        ValueError: If a length is out of range.
     """
 
     height: int | None
     width: int | None
     top: int = 0
     left: int = 0
+    dilation: int = 1
 
     def __post_init__(self) -> None:
-        for size, shift in ((self.height, self.top), (self.width, self.left)):
-            if not 0 <= shift < (1 if size is None else size):
-                raise ValueError(f"{self} needs sides of at least 1, and must move by less than a side")
+        for name, size, shift_name, shift in (
+            ("height", self.height, "top", self.top),
+            ("width", self.width, "left", self.left),
+        ):
+            if size is not None:
+                _check_length(f"the {name} of a tile", size)
+            _check_length(f"the tiles' {shift_name}, which is less than a side,", shift, 0, (size or 1) - 1)
+        _check_length("dilation", self.dilation)
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """A window that is centred on each query, as in Neighborhood Attention (arXiv 2204.07143).
+
+    At a border the window moves inward and keeps its size. On a map that is smaller than it, it is cut to the map.
+
+    The bias table has ``(2 size - 1)^2`` rows, laid out as for ``Tiles(size, size)``.
+
+    Args:
+        size: The side of the window, which is odd.
+        dilation: The step between the window's pixels. Each lattice is then a map of its own, as for `Tiles`.
+
+    Raises:
+        ValueError: If ``size`` is even, or a length is out of range.
+    """
+
+    size: int
+    dilation: int = 1
+
+    def __post_init__(self) -> None:
+        _check_length("the size of a sliding window", self.size)
+        _check_length("dilation", self.dilation)
+        if self.size % 2 == 0:
+            raise ValueError(
+                f"a sliding window has an odd size, not {self.size}; use {self.size - 1} or {self.size + 1}"
+            )
 
 
 @dataclass(frozen=True)
 class Overlapping:
-    """Queries in windows of side ``size``, and keys in those windows widened by ``reach`` on every side.
+    """Queries in square windows, which see the keys of a larger window around them, as in HAT.
 
     Keys and values beyond the map are zero, and take part in the softmax.
+
+    With ``K = size + 2 reach`` and ``S = size + K - 1``, the bias table has ``S^2`` rows. A pair has the row
+    ``(yq - yk + K - 1) S + (xq - xk + K - 1)``, where each position counts from the corner of its own window.
+
+    Args:
+        size: The side of a window of queries.
+        reach: How far the window of keys extends beyond it on every side.
+
+    Raises:
+        ValueError: If a length is out of range.
     """
 
     size: int
     reach: int
 
     def __post_init__(self) -> None:
-        if self.size < 1 or self.reach < 0:
-            raise ValueError(f"{self} needs a size of at least 1, and a reach of at least 0")
+        _check_length("the size of a window", self.size)
+        _check_length("reach", self.reach, 0)
 
 
 @dataclass(frozen=True)
 class Categories:
-    """Runs of ``size`` tokens, after a stable sort by ``labels``, of shape (B, H W).
+    """Runs of pixels after a stable sort by their labels, as in ATD. A query sees its own run. There is no bias.
 
-    The last run is filled with the sorted sequence's last tokens in reverse, which act as keys too.
+    The last run is filled with the sorted sequence's last pixels in reverse, which act as keys too.
+
+    Args:
+        labels: An integer for each pixel, (B, H W).
+        size: The length of a run.
+
+    Raises:
+        ValueError: If ``size`` is below 1.
     """
 
     labels: Tensor
     size: int
 
     def __post_init__(self) -> None:
-        if self.size < 1:
-            raise ValueError(f"categories need a size of at least 1, not {self.size}")
+        _check_length("the size of a run of categories", self.size)
 
     def order(self) -> Tensor:
         """The positions in sorted order. The keys are distinct, so any sort gives the stable order."""
@@ -63,71 +133,57 @@ class Categories:
         return (self.labels * tokens + torch.arange(tokens, device=self.labels.device)).argsort(1)
 
 
-Neighbourhood = Tiles | Overlapping | Categories
+Neighbourhood = Tiles | Sliding | Overlapping | Categories | Groups
 
 ROWS = Tiles(1, None)
+"""A query sees its row."""
 COLUMNS = Tiles(None, 1)
+"""A query sees its column."""
 WHOLE = Tiles(None, None)
+"""A query sees the whole map of keys, which may have another size than that of the queries."""
 
 
 def windows(size: int, shift: int = 0) -> Tiles:
+    """Return square `Tiles` with a side of ``size``, moved down and right by ``shift``."""
     return Tiles(size, size, shift, shift)
 
 
-def table_side(neighbourhood: Neighbourhood) -> int:
-    """How many relative positions a query and a key can have along one axis. A bias table has its square as rows."""
-    if isinstance(neighbourhood, Overlapping):
-        return 2 * (neighbourhood.size + neighbourhood.reach) - 1
-    if isinstance(neighbourhood, Categories):
-        raise ValueError("a bias table needs square windows, and categories have no positions")
-    if neighbourhood.height is None or neighbourhood.height != neighbourhood.width:
-        raise ValueError(f"a bias table needs square windows, not {neighbourhood}")
-    return 2 * neighbourhood.height - 1
+def is_special(neighbourhood: Neighbourhood) -> TypeGuard[Tiles | Overlapping | Categories]:
+    """Whether the backends have a special case for it. All others go as lists of positions."""
+    if isinstance(neighbourhood, Tiles):
+        return neighbourhood.dilation == 1
+    return isinstance(neighbourhood, (Overlapping, Categories))
 
 
-HeadGroups = Sequence[tuple[int, Tiles]]
-"""Runs of consecutive heads: how many, and the neighbourhood that they attend over."""
+def table_rows(neighbourhood: Neighbourhood) -> int:
+    """Count the rows of a neighbourhood's bias table.
 
+    Args:
+        neighbourhood: Any that can have a bias.
 
-def map_heads(operation: Callable[..., Tensor], groups: HeadGroups, *maps: Tensor) -> Tensor:
-    """Call ``operation(*maps, neighbourhood)`` for each group of heads of some (B, H, W, heads, d) maps."""
-    parts = [_split_heads(x, [count for count, _ in groups]) for x in maps]
-    return join([operation(*(part[i] for part in parts), tiles) for i, (_, tiles) in enumerate(groups)], 3)
+    Returns:
+        The number of relative positions. For `Groups`, one more than the largest of their ``rows``.
 
-
-def _split_heads(x: Tensor, counts: list[int]) -> Sequence[Tensor]:
-    """A split has the cheaper gradient. Exporters get slices, since TensorRT lacks ONNX's form of a split."""
-    if not is_recording():
-        return x.split(counts, 3)
-    return [x.narrow(3, sum(counts[:index]), count) for index, count in enumerate(counts)]
-
-
-def map_tiles(function: Callable[..., Tensor], tiles: Tiles, *maps: Tensor) -> Tensor:
-    """Apply ``function`` to every tile of some (B, H, W, ...) maps, and assemble the results.
-
-    The maps are cut into at most nine regions, each made of tiles of one size. ``function`` gets a region
-    of each map as a *view* of shape (B, tiles down, tile height, tiles across, tile width, ...), and
-    returns that layout.
+    Raises:
+        ValueError: If the neighbourhood cannot have a bias.
     """
-    bands = []
-    for band in _cut(maps, 1, tiles.height, tiles.top):
-        regions = [function(*region).flatten(3, 4) for region in _cut(band, 3, tiles.width, tiles.left)]
-        bands.append(join(regions, 3).flatten(1, 2))
-    return join(bands, 1)
+    if isinstance(neighbourhood, Groups) and neighbourhood.rows is not None:
+        return int(neighbourhood.rows.max()) + 1
+    vertical, horizontal = table_sides(neighbourhood)
+    return vertical * horizontal
 
 
-def join(parts: list[Tensor], dim: int) -> Tensor:
-    """``torch.cat``, without the copy when there is one part."""
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
-
-
-def _cut(maps: tuple[Tensor, ...], dim: int, size: int | None, shift: int) -> list[tuple[Tensor, ...]]:
-    """Split one axis into a leading partial tile, the whole tiles and a trailing partial one."""
-    length = maps[0].shape[dim]
-    if size is None or length <= shift:
-        return [tuple(x.unsqueeze(dim) for x in maps)]
-    whole, rest = (length - shift) // size, (length - shift) % size
-    runs = [(n, side) for n, side in ((1, shift), (whole, size), (1, rest)) if n * side > 0]
-    # One split, not slices: the gradient of a split is a concatenation, that of a slice a whole zero map.
-    pieces = [x.split([n * side for n, side in runs], dim) if len(runs) > 1 else (x,) for x in maps]
-    return [tuple(piece[i].unflatten(dim, run) for piece in pieces) for i, run in enumerate(runs)]
+def table_sides(neighbourhood: Neighbourhood) -> tuple[int, int]:
+    """How many relative positions a query and a key can have, vertically and horizontally."""
+    if isinstance(neighbourhood, Overlapping):
+        side = 2 * (neighbourhood.size + neighbourhood.reach) - 1
+        return side, side
+    if isinstance(neighbourhood, Sliding):
+        return 2 * neighbourhood.size - 1, 2 * neighbourhood.size - 1
+    if isinstance(neighbourhood, Groups):
+        raise ValueError("a bias table needs the rows of the groups")
+    if isinstance(neighbourhood, Categories):
+        raise ValueError("a bias table needs relative positions, and categories have none")
+    if neighbourhood.height is None or neighbourhood.width is None:
+        raise ValueError(f"a bias table needs tiles of a fixed height and width, not {neighbourhood}")
+    return 2 * neighbourhood.height - 1, 2 * neighbourhood.width - 1

@@ -1,9 +1,12 @@
 """The operations that have several backends. Each checks its arguments, and hands them to the chosen one."""
 
+import torch
 from torch import Tensor
 
 from .backends import eager, native, reference, sdpa, triton
-from .neighbourhoods import Categories, Neighbourhood, Tiles, table_side
+from .groups import Groups, checked_groups
+from .neighbourhoods import WHOLE, Categories, Neighbourhood, Tiles, table_rows
+from .precision import forbidden_score
 from .seam import Backend, choose
 from .tracing import fx_leaf
 
@@ -13,7 +16,10 @@ ATTENTION = (
     Backend("sdpa", sdpa.attention, sdpa.obstacle),
     Backend("reference", reference.attention),
 )
-ADDITIVE = (Backend("eager", eager.additive_context), Backend("reference", reference.additive_context))
+ADDITIVE = (
+    Backend("eager", eager.additive_context, eager.additive_obstacle),
+    Backend("reference", reference.additive_context),
+)
 SHIFT = (Backend("eager", eager.shift_channels, eager.shift_obstacle), Backend("reference", reference.shift_channels))
 
 
@@ -25,51 +31,125 @@ def attention(
     neighbourhood: Neighbourhood,
     table: Tensor | None = None,
     scale: Tensor | float | None = None,
+    *,
+    mask: Tensor | None = None,
 ) -> Tensor:
-    """``softmax(scale q k^T + bias) v`` within each neighbourhood.
+    """Compute ``softmax(scale q k^T + bias) v`` for each query, over the keys of its neighbourhood.
+
+    A query that is left with no key gives zeros, and zero gradients.
 
     Args:
-        q: Queries, (B, H, W, heads, d), as are the keys, the values and the result.
-        k: Keys.
-        v: Values.
-        neighbourhood: Which keys each query sees.
-        table: The relative position bias of square windows, (S * S, heads). For windows of M queries and
-            K keys a side, S = M + K - 1, and the row is ``(yq - yk + K - 1) S + (xq - xk + K - 1)``.
-        scale: ``1 / sqrt(d)`` if left out. A tensor, of one value or one for each head, gets its gradient.
+        q: The queries, (B, H, W, heads, d).
+        k: The keys, of the same shape. With `WHOLE`, their map may have another height and width.
+        v: The values, one for each key. Their width may differ from d.
+        neighbourhood: Which keys each query sees: `Tiles`, `Sliding`, `Overlapping`, `Categories` or `Groups`.
+        table: The bias, (rows, heads). The neighbourhood says which row a pair has. It may be a parameter or a
+            computed tensor, and gets its gradient. A bias of minus infinity forbids a pair.
+        scale: The default is ``1 / sqrt(d)``. A tensor, of one value or one for each head, gets its gradient.
+        mask: Booleans over the keys, (B, H, W). Keys where it is False take no part.
+
+    Returns:
+        The result for each query, (B, H, W, heads, width of the values).
 
     Raises:
-        ValueError: If the shapes do not fit, or there is a table and the neighbourhood is not square windows.
+        ValueError: If the shapes do not fit one another or the neighbourhood, or an index of `Groups` is wrong.
+
+    Examples:
+        >>> q, k, v = torch.randn(3, 1, 30, 21, 4, 16)
+        >>> attention(q, k, v, Tiles(4, 16), table=torch.zeros(7 * 31, 4)).shape
+        torch.Size([1, 30, 21, 4, 16])
     """
-    if q.ndim != 5 or not q.shape == k.shape == v.shape:
-        shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v))
-        raise ValueError(f"expected q, k and v of one shape, (B, H, W, heads, d), not {shapes}")
-    if table is not None and table.shape != (shape := (table_side(neighbourhood) ** 2, q.shape[3])):
-        raise ValueError(f"{neighbourhood} needs a bias table of shape {shape}, not {tuple(table.shape)}")
-    if isinstance(neighbourhood, Categories) and neighbourhood.labels.shape != (q.shape[0], q.shape[1] * q.shape[2]):
+    _check_maps(q, k, v, neighbourhood)
+    check_mask(mask, k)
+    batch, height, width, heads, head_width = q.shape
+    if table is not None:
+        _check_table(table, neighbourhood, heads)
+    if isinstance(neighbourhood, Groups):
+        neighbourhood = checked_groups(
+            neighbourhood, height * width, None if table is None else table.shape[0], q.device
+        )
+    if isinstance(neighbourhood, Categories) and neighbourhood.labels.shape != (batch, height * width):
         raise ValueError(f"expected labels of shape (B, H W), not {tuple(neighbourhood.labels.shape)}")
     if isinstance(scale, Tensor):
-        if scale.numel() not in (1, q.shape[3]):
-            raise ValueError(f"expected one scale, or one for each of {q.shape[3]} heads, not {tuple(scale.shape)}")
+        if scale.numel() not in (1, heads):
+            raise ValueError(f"expected one scale, or one for each of {heads} heads, not {tuple(scale.shape)}")
         q, scale = (q * scale.reshape(-1, 1).to(q.device)).to(q.dtype), 1.0
-    arguments = (q, k, v, neighbourhood, table, int(q.shape[-1]) ** -0.5 if scale is None else scale)
+    arguments = (q, k, v, neighbourhood, table, int(head_width) ** -0.5 if scale is None else scale, mask)
     return choose(ATTENTION, *arguments).compute(*arguments)
 
 
+def _check_maps(q: Tensor, k: Tensor, v: Tensor, neighbourhood: Neighbourhood) -> None:
+    if not isinstance(neighbourhood, Neighbourhood):
+        raise ValueError(f"expected a neighbourhood such as ops.Tiles(8, 8), not {neighbourhood!r}")
+    have_five_axes = q.ndim == k.ndim == v.ndim == 5
+    if not have_five_axes or k.shape[:4] != v.shape[:4] or q.shape[0] != k.shape[0] or q.shape[3:] != k.shape[3:]:
+        shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v))
+        raise ValueError(f"expected q and k of shape (B, H, W, heads, d), and a value for each key, not {shapes}")
+    if neighbourhood != WHOLE and q.shape[1:3] != k.shape[1:3]:
+        sizes = f"{tuple(q.shape[1:3])} and {tuple(k.shape[1:3])}"
+        raise ValueError(f"the maps of queries and keys are {sizes}, and only ops.WHOLE takes two sizes")
+
+
+def _check_table(table: Tensor, neighbourhood: Neighbourhood, heads: int) -> None:
+    has_any_length = isinstance(neighbourhood, Groups) and neighbourhood.rows is not None
+    if (
+        table.ndim != 2
+        or table.shape[1] != heads
+        or not (has_any_length or table.shape[0] == table_rows(neighbourhood))
+    ):
+        rows = "rows" if has_any_length else table_rows(neighbourhood)
+        name = "Groups" if has_any_length else neighbourhood
+        raise ValueError(f"{name} needs a bias table of shape ({rows}, {heads}), not {tuple(table.shape)}")
+
+
+def check_mask(mask: Tensor | None, tokens: Tensor) -> None:
+    """Raise a ValueError unless ``mask`` is None, or has one boolean for each of these (B, H, W, ...) tokens."""
+    if mask is not None and (mask.dtype != torch.bool or mask.shape != tokens.shape[:3]):
+        found = f"{mask.dtype} {tuple(mask.shape)}"
+        raise ValueError(f"expected a boolean mask of shape (B, H, W) = {tuple(tokens.shape[:3])}, not {found}")
+
+
 @fx_leaf
-def additive_context(q: Tensor, k: Tensor, logits: Tensor, neighbourhood: Tiles) -> Tensor:
-    """``k * sum_i softmax(logits)_i q_i``, the softmax and the sum running over each neighbourhood.
+def zero_masked(tokens: Tensor, mask: Tensor | None) -> Tensor:
+    """Set the masked pixels to zero.
 
     Args:
-        q: Queries, (B, H, W, heads, d), as are the keys and the result.
-        k: Keys.
-        logits: One for each query, (B, H, W, heads, 1).
-        neighbourhood: The tiles to sum over.
+        tokens: Of shape (B, H, W, ...).
+        mask: Booleans, (B, H, W), or None to keep every pixel.
+
+    Returns:
+        The tokens, with zeros where the mask is False.
 
     Raises:
-        ValueError: If the neighbourhood is not a grid of tiles.
+        ValueError: If the mask has another shape or dtype.
+    """
+    check_mask(mask, tokens)
+    return tokens if mask is None else tokens.masked_fill(~mask[(..., *[None] * (tokens.ndim - 3))], 0)
+
+
+@fx_leaf
+def additive_context(
+    q: Tensor, k: Tensor, logits: Tensor, neighbourhood: Tiles, *, mask: Tensor | None = None
+) -> Tensor:
+    """Compute ``k * sum_i softmax(logits)_i q_i``, where the softmax and the sum run over each tile.
+
+    Args:
+        q: The queries, (B, H, W, heads, d).
+        k: The keys, of the same shape.
+        logits: One for each query, (B, H, W, heads, 1).
+        neighbourhood: The tiles to sum over.
+        mask: Booleans, (B, H, W). Pixels where it is False take no part in the sum.
+
+    Returns:
+        A map of the keys' shape.
+
+    Raises:
+        ValueError: If the neighbourhood is not `Tiles`, or the mask does not fit.
     """
     if not isinstance(neighbourhood, Tiles):
         raise ValueError(f"additive attention sums over Tiles, not over {type(neighbourhood).__name__}")
+    if mask is not None:
+        q, logits = zero_masked(q, mask), logits.masked_fill(~mask[..., None, None], forbidden_score(logits))
     return choose(ADDITIVE, q, k, logits, neighbourhood).compute(q, k, logits, neighbourhood)
 
 

@@ -14,6 +14,11 @@ def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def forbidden_score(scores: Tensor) -> float:
+    """A score whose weight is exactly zero. Unlike minus infinity, it gives no NaN where a softmax has no other."""
+    return torch.finfo(scores.dtype).min / 2
+
+
 @fx_leaf
 def unit_norm(x: Tensor) -> Tensor:
     """``x`` at unit L2 norm along its last axis. A zero vector stays zero."""

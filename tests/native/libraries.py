@@ -43,9 +43,11 @@ class RemoteLibrary:
             request += [_block(name.encode() + b"\0"), struct.pack("<qqd", *fields)]
         self.process.stdin.write(b"".join(request))
         self.process.stdin.flush()
-        assert self.process.stdout.read(257) == bytes(257), "the kernel failed, or its process ended"
+        reply = self.process.stdout.read(257)
+        assert len(reply) == 257, "the kernel's process ended"
         for address, size in sizes.items():
             ctypes.memmove(address, self.process.stdout.read(size), size)
+        library.raise_for_status(kernel, reply[0], reply[1:].split(b"\0")[0].decode())
 
 
 def _block(content):

@@ -52,8 +52,8 @@ def draw_neighbourhood(data, kind, shape):
         function = oracle.overlapping_attention
     else:
         windows, function = data.draw(tiles(square=kind == "windows")), oracle.tiled_attention
-    table = None if kind == "tiles" else torch.randn(ops.table_side(windows) ** 2, shape[3])
-    return windows, lambda *arguments: function(*arguments, *astuple(windows)), table
+    table = None if kind == "tiles" else torch.randn(ops.table_rows(windows), shape[3])
+    return windows, lambda *arguments: function(*arguments, *astuple(windows)[:4]), table
 
 
 def check(function, exact, inputs, dtype, layout="contiguous"):
@@ -123,7 +123,7 @@ def test_additive_attention(backend, dtype, height, width, neighbourhood, layout
     with al.attention_backend(backend):
         check(
             lambda *maps: ops.additive_context(*maps, neighbourhood),
-            lambda *maps: oracle.additive_context(*maps, *astuple(neighbourhood)),
+            lambda *maps: oracle.additive_context(*maps, *astuple(neighbourhood)[:4]),
             [*torch.randn(2, 2, height, width, 2, 3), torch.randn(2, height, width, 2, 1)],
             dtype,
             layout,

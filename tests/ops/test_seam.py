@@ -69,11 +69,11 @@ def test_self_attention_goes_through_the_seam():
 @pytest.mark.parametrize("backend", ["sdpa", "reference"])
 @pytest.mark.parametrize(
     "neighbourhood",
-    [ops.Tiles(None, 4), ops.Tiles(4, None), ops.Tiles(4, 2), ops.WHOLE, ops.Categories(torch.zeros(2, 54).long(), 4)],
+    [ops.Tiles(None, 4), ops.Tiles(4, None), ops.WHOLE, ops.Categories(torch.zeros(2, 54).long(), 4)],
     ids=lambda each: str(each)[:30],
 )
 def test_a_bias_that_cannot_be_applied_is_an_error(backend, neighbourhood):
-    with al.attention_backend(backend), pytest.raises(ValueError, match="needs square windows"):
+    with al.attention_backend(backend), pytest.raises(ValueError, match="a bias table needs"):
         ops.attention(*maps(), neighbourhood, torch.zeros(49, 2))
 
 
@@ -82,12 +82,18 @@ def test_a_bias_that_cannot_be_applied_is_an_error(backend, neighbourhood):
     [
         (lambda: ops.attention(*maps(), ops.windows(4), torch.zeros(81, 2)), r"shape \(49, 2\), not \(81, 2\)"),
         (lambda: ops.attention(*maps(), ops.Overlapping(4, 1), torch.zeros(81, 1)), r"shape \(81, 2\)"),
-        (lambda: ops.attention(*maps()[:2], torch.zeros(2, 9, 5, 2, 4), ops.ROWS), "of one shape"),
+        (lambda: ops.attention(*maps()[:2], torch.zeros(2, 9, 5, 2, 4), ops.ROWS), "a value for each key"),
+        (lambda: ops.attention(maps()[0][:, :4], *maps()[1:], ops.ROWS), "only ops.WHOLE takes two sizes"),
+        (lambda: ops.attention(*maps(), (4, 4)), "expected a neighbourhood"),
+        (lambda: ops.attention(*maps(), ops.ROWS, mask=torch.ones(2, 9, 6)), "boolean mask"),
+        (lambda: ops.attention(*maps(), ops.ROWS, mask=torch.ones(9, 6).bool()), r"\(2, 9, 6\), not"),
+        (lambda: ops.Sliding(4), "use 3 or 5"),
+        (lambda: ops.Tiles(4, 4, dilation=0), "dilation must be"),
         (lambda: ops.attention(*maps(), ops.Categories(torch.zeros(2, 53).long(), 4)), "labels of shape"),
         (lambda: ops.additive_context(*maps(), ops.Overlapping(4, 1)), "not over Overlapping"),
-        (lambda: ops.Tiles(0, 4), "at least 1"),
+        (lambda: ops.Tiles(0, 4), "height of a tile must be an integer from 1"),
         (lambda: ops.Tiles(4, 4, 4, 0), "less than a side"),
-        (lambda: ops.Overlapping(4, -1), "reach of at least 0"),
+        (lambda: ops.Overlapping(4, -1), "reach must be an integer from 0"),
         (lambda: arguments.dense("weight", torch.zeros(3, 2).T, (2, 3)), "must be contiguous"),
         (lambda: arguments.dense("weight", torch.zeros(2, 3).double(), (2, 3)), "must be torch.float32"),
         (lambda: arguments.maps("x", torch.zeros(1, 4, 4, 2)[:, :, :3], (1, 4, 3, 2)), "evenly spaced"),
@@ -142,8 +148,10 @@ def test_the_operator_is_registered_correctly():
     inputs = (
         *(x.clone().requires_grad_() for x in maps()),
         torch.randn(49, 2, requires_grad=True),
-        None,
-        [4, 4, 2, 2],
+        torch.rand(2, 9, 6) < 0.7,
+        *[None] * 3,
+        "tiles",
+        [4, 4, 2, 2, 1],
         0.5,
     )
     assert set(torch.library.opcheck(torch.ops.attnlayers.attention.default, inputs).values()) == {"SUCCESS"}

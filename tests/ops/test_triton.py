@@ -9,10 +9,12 @@ import pytest
 import torch
 
 import attnlayers as al
+from attnlayers import ops
 from benchmarks.gpu_speed import interpreter_obstacle
 
 from ..helpers import Recorder
 from .parity import check_backend, every_neighbourhood
+from .patterns import check_pattern
 
 pytest.importorskip("triton")
 pytestmark = [
@@ -26,6 +28,13 @@ pytestmark = [
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)  # the interpreter's bf16 dot is wrong
 def test_outputs_and_gradients_equal_the_oracles(name, dim, settings, size, dtype):
     check_backend("triton", "cpu", dtype, name, dim, settings, size)
+
+
+@pytest.mark.parametrize("window", [ops.Tiles(2, 5, 1, 3), ops.Overlapping(4, 1)], ids=str)
+def test_rectangles_and_queries_without_a_key(window):
+    table = torch.randn(ops.table_rows(window), 2)
+    table[::2, 0] = table[:, 1] = -torch.inf
+    check_pattern("triton", torch.float32, window, torch.randn(3, 1, 3, 6, 2, 4), table, None)
 
 
 def test_under_torch_compile():
@@ -54,6 +63,12 @@ def test_it_says_why_it_cannot_run(monkeypatch):
             al.OCA(8).double()(torch.randn(1, 8, 2, 2).double())
         with pytest.raises(RuntimeError, match="at most 128 wide"):
             al.OCA(256, num_heads=1)(torch.randn(1, 256, 2, 2))
+        with pytest.raises(RuntimeError, match="and no other neighbourhood"):
+            al.SlidingAttention(8)(torch.randn(1, 8, 2, 2))
+        with pytest.raises(RuntimeError, match="does not take a mask"):
+            al.WindowAttention(8)(torch.randn(1, 8, 2, 2), mask=torch.ones(1, 2, 2).bool())
+        with pytest.raises(RuntimeError, match="of one shape"):
+            al.SelfAttention(8)(torch.randn(1, 8, 2, 2), torch.randn(1, 8, 3, 2))
         monkeypatch.setattr("attnlayers.ops.backends.triton.operator._INTERPRETED", False)
         with pytest.raises(RuntimeError, match="CUDA device"):
             al.OCA(8)(torch.randn(1, 8, 2, 2))

@@ -6,10 +6,15 @@ import torch
 from torch import Tensor
 
 from ...torch_private import is_transforming
-from ..neighbourhoods import Tiles, map_tiles
+from ..neighbourhoods import Tiles
 from ..precision import widen
+from .regions import map_tiles
 
 _WITHIN_TILE = (2, 4)
+
+
+def additive_obstacle(q: Tensor, k: Tensor, logits: Tensor, neighbourhood: Tiles) -> str | None:
+    return "it does not take dilated tiles" if neighbourhood.dilation > 1 else None
 
 
 def additive_context(q: Tensor, k: Tensor, logits: Tensor, neighbourhood: Tiles) -> Tensor:

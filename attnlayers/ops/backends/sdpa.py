@@ -9,7 +9,10 @@ from einops import rearrange
 from torch import Tensor
 
 from ...torch_private import is_transforming
-from ..neighbourhoods import Categories, Neighbourhood, Overlapping, Tiles, map_tiles
+from ..lists import as_lists, gather, scatter, visible_keys
+from ..neighbourhoods import Categories, Neighbourhood, Overlapping, Tiles, is_special, table_sides
+from .reference import gather_keys, look_up_bias
+from .regions import map_tiles
 from .sdpa_call import fused_attention, pad_heads
 
 
@@ -18,26 +21,55 @@ def obstacle(*arguments: Any) -> str | None:
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, neighbourhood: Neighbourhood, table: Tensor | None, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    neighbourhood: Neighbourhood,
+    table: Tensor | None,
+    scale: float,
+    mask: Tensor | None,
 ) -> Tensor:
     """Compute `ops.attention` with PyTorch's fused kernels."""
+    if q.shape[-1] != v.shape[-1] and not q.is_meta:  # with two widths, PyTorch would build the scores
+        width = max(q.shape[-1], v.shape[-1])
+        q, k, padded = (F.pad(x, (0, width - x.shape[-1])) for x in (q, k, v))
+        return attention(q, k, padded, neighbourhood, table, scale, mask)[..., : v.shape[-1]]
+    if mask is not None or not is_special(neighbourhood):
+        return _attend_lists(q, k, v, neighbourhood, table, scale, mask)
     if isinstance(neighbourhood, Categories):
         return _attend_categories(q, k, v, neighbourhood, scale)
     if isinstance(neighbourhood, Overlapping):
         return _attend_overlapping(q, k, v, neighbourhood, table, scale)
-    return _attend_grid(q, k, v, neighbourhood, table, scale)
+    bias = None if table is None else _expand_bias(table.to(q.dtype), neighbourhood)
+    return map_tiles(partial(_attend_tiles, bias=bias, scale=scale), neighbourhood, q, k, v)
 
 
-def _attend_grid(q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, table: Tensor | None, scale: float) -> Tensor:
-    bias = None if table is None or tiles.height is None else _expand_bias(table.to(q.dtype), tiles.height)
-    return map_tiles(partial(_attend_tiles, bias=bias, scale=scale), tiles, q, k, v)
+def _attend_lists(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    neighbourhood: Neighbourhood,
+    table: Tensor | None,
+    scale: float,
+    mask: Tensor | None,
+) -> Tensor:
+    """The general path. Its bias has a value for each pair, so it needs more memory than the special cases do."""
+    lists = as_lists(neighbourhood, q, k, table is not None)
+    bias = q.new_zeros(()) if lists.rows is None else look_up_bias(table, lists.rows, q, -torch.inf)
+    bias = bias.masked_fill(~visible_keys(neighbourhood, lists, mask)[:, :, None, None], -torch.inf)
+    has_no_key = bias.amax(-1, keepdim=True) == -torch.inf  # not every fused kernel gives zeros for such a query
+    bias = bias.masked_fill(has_no_key, 0).expand(q.shape[0], -1, -1, -1, -1).flatten(0, 1)
+    keys, values = (gather_keys(pad_heads(x), neighbourhood, lists, mask) for x in (k, v))
+    groups = (x.flatten(0, 1).transpose(1, 2) for x in (gather(pad_heads(q), lists.queries), keys, values))
+    out = fused_attention(*groups, bias=bias.contiguous(), scale=scale)[..., : v.shape[-1]]
+    return scatter(out.unflatten(0, keys.shape[:2]).masked_fill(has_no_key, 0).transpose(2, 3), lists, q)
 
 
 def _attend_overlapping(
     q: Tensor, k: Tensor, v: Tensor, windows: Overlapping, table: Tensor | None, scale: float
 ) -> Tensor:
     (height, width), size, reach = q.shape[1:3], windows.size, windows.reach
-    bias = None if table is None else _expand_bias(table.to(q.dtype), size + 2 * reach)
+    bias = None if table is None else _expand_bias(table.to(q.dtype), windows)
 
     def cut(x: Tensor, margin: int) -> Tensor:
         padded = F.pad(x, (0, 0, 0, 0, margin, margin + -width % size, margin, margin + -height % size))
@@ -56,15 +88,15 @@ def _attend_categories(q: Tensor, k: Tensor, v: Tensor, categories: Categories, 
     rows = (filled + samples[:, None] * tokens).flatten()
     gathered = (pad_heads(x.flatten(0, 2).index_select(0, rows)) for x in (q, k, v))
     groups = (rearrange(x, "(groups token) heads d -> groups heads token d", token=size) for x in gathered)
-    out = fused_attention(*groups, bias=None, scale=scale)[..., : q.shape[-1]]
+    out = fused_attention(*groups, bias=None, scale=scale)[..., : v.shape[-1]]
     ranks = torch.empty_like(order).scatter(1, order, places.expand_as(order))
     back = (ranks + samples[:, None] * filled.shape[1]).flatten()
-    return rearrange(out, "groups heads token d -> (groups token) heads d").index_select(0, back).view(q.shape)
+    return rearrange(out, "groups heads token d -> (groups token) heads d").index_select(0, back).view(v.shape)
 
 
 def _attend_tiles(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:
     """Attention within each tile of maps shaped (B, tiles down, height, tiles across, width, heads, d)."""
-    _, down, height, across, width, _, depth = q.shape
+    _, down, height, across, width, _, _ = q.shape
     if bias is not None:  # a cut tile's relative positions are those of a corner of a whole one
         corner = bias[:, :height, :width, : k.shape[2], : k.shape[4]]
         bias = rearrange(corner, "heads y x key_y key_x -> 1 heads (y x) (key_y key_x)")
@@ -73,13 +105,14 @@ def _attend_tiles(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: f
     # Padding copies, so the tiles are brought together first, and the heads are moved last, as a view.
     tiles = (pad_heads(rearrange(x, "b down y across x heads d -> b down across y x heads d")) for x in (q, k, v))
     groups = (rearrange(x, "b down across y x heads d -> (b down across) (y x) heads d") for x in tiles)
-    out = fused_attention(*(x.transpose(1, 2) for x in groups), bias=bias, scale=scale)[..., :depth]
+    out = fused_attention(*(x.transpose(1, 2) for x in groups), bias=bias, scale=scale)[..., : v.shape[-1]]
     pattern = "(b down across) heads (y x) d -> b down y across x heads d"
     return rearrange(out, pattern, down=down, across=across, y=height)
 
 
-def _expand_bias(table: Tensor, keys: int) -> Tensor:
+def _expand_bias(table: Tensor, windows: Tiles | Overlapping) -> Tensor:
     """From the table to one window's bias, (heads, query row, query column, key row, key column)."""
-    side = round(table.shape[0] ** 0.5)
-    backwards = table.T.reshape(-1, side, side).flip(1, 2).contiguous()  # now rows of keys are runs in memory
-    return backwards.unfold(1, keys, 1).unfold(2, keys, 1).contiguous().flip(1, 2)
+    sides, reach = table_sides(windows), windows.reach if isinstance(windows, Overlapping) else 0
+    key_height, key_width = ((side + 1) // 2 + reach for side in sides)
+    backwards = table.T.reshape(-1, *sides).flip(1, 2).contiguous()  # now rows of keys are runs in memory
+    return backwards.unfold(1, key_height, 1).unfold(2, key_width, 1).contiguous().flip(1, 2)

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..neighbourhoods import join
 from ..precision import widen, without_autocast
 from .derivatives import with_second_derivatives
+from .regions import join
 
 _MAX_GROUPS = 65_535  # CUDA's limit on a grid's second and third axes
 _SCORES_AT_ONCE = 2**19  # in the CPU's backward pass: few enough to stay in the cache
@@ -28,14 +28,20 @@ def pad_heads(x: Tensor) -> Tensor:
 
 
 def fused_attention(q: Tensor, k: Tensor, v: Tensor, *, bias: Tensor | None, scale: float) -> Tensor:
-    """``softmax(scale q k^T + bias) v`` for (groups, heads, tokens, d), and a bias (1, heads, queries, keys)."""
+    """``softmax(scale q k^T + bias) v`` for (groups, heads, tokens, d), and a bias with those four axes."""
     return with_second_derivatives(_call(q, k, v, bias, scale), partial(_with_scores, scale=scale), q, k, v, bias)
 
 
 def _with_scores(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:
     with without_autocast(q):
         scores = scale * widen(q) @ widen(k).mT
-        return (scores if bias is None else scores + bias).softmax(-1) @ widen(v)
+        return (scores.softmax(-1) if bias is None else _softmax_or_zeros(scores + bias)) @ widen(v)
+
+
+def _softmax_or_zeros(scores: Tensor) -> Tensor:
+    """As in PyTorch's kernels, a query whose scores are all minus infinity has no weights."""
+    has_no_key = scores.amax(-1, keepdim=True) == -torch.inf
+    return scores.masked_fill(has_no_key, 0).softmax(-1).masked_fill(has_no_key, 0)
 
 
 def _call(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:
@@ -52,8 +58,12 @@ def _call(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) ->
 def _call_in_chunks(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:
     if q.shape[0] <= _MAX_GROUPS:
         return F.scaled_dot_product_attention(q, k, v, bias, scale=scale)
-    chunks = zip(*(x.split(_MAX_GROUPS) for x in (q, k, v)), strict=True)
-    return join([F.scaled_dot_product_attention(q, k, v, bias, scale=scale) for q, k, v in chunks], 0)
+    chunks = list(zip(*(x.split(_MAX_GROUPS) for x in (q, k, v)), strict=True))
+    biases = [bias] * len(chunks) if bias is None or len(bias) == 1 else bias.split(_MAX_GROUPS)
+    results = [
+        F.scaled_dot_product_attention(*qkv, each, scale=scale) for qkv, each in zip(chunks, biases, strict=True)
+    ]
+    return join(results, 0)
 
 
 @contextmanager
@@ -96,12 +106,16 @@ def _biased_backward(
     wide = torch.promote_types(q.dtype, torch.float32)
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
     dbias = torch.zeros_like(bias, dtype=wide, memory_format=torch.contiguous_format)
-    step = max(1, _SCORES_AT_ONCE // bias.numel())
+    step = max(1, _SCORES_AT_ONCE // bias[0].numel())
+    has_no_key = bias.amax(-1, keepdim=True) == -torch.inf
     with torch.autocast("cpu", enabled=False):
         for start in range(0, len(q), step):
             part = slice(start, start + step)
             queries, keys, values, dout = (x[part].to(wide).contiguous() for x in (q, k, v, grad))
-            weights = ((queries * scale) @ keys.mT).add_(bias).softmax(-1)
+            own = slice(None) if len(bias) == 1 else part
+            weights = ((queries * scale) @ keys.mT).add_(bias[own]).softmax(-1)
+            if has_no_key.any():
+                weights.masked_fill_(has_no_key[own], 0)
             dscores = (dout @ values.mT).mul_(weights)
             dscores.addcmul_(weights, dscores.sum(-1, keepdim=True), value=-1)
             dq[part], dk[part], dv[part] = (
@@ -109,7 +123,7 @@ def _biased_backward(
                 dscores.mT @ queries * scale,
                 weights.mT @ dout,
             )
-            dbias += dscores if step == 1 else dscores.sum(0)
+            dbias[own] += dscores.sum_to_size(dbias[own].shape)
     return dq, dk, dv, dbias.to(bias.dtype)
 
 

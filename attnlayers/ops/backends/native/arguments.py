@@ -1,11 +1,14 @@
 """Tensors and neighbourhoods as the kernels' arguments. Each tensor is checked here before a kernel sees it."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from ...neighbourhoods import Categories, Neighbourhood, Overlapping
+from ...groups import Groups
+from ...lists import as_lists
+from ...neighbourhoods import Categories, Neighbourhood, Overlapping, Sliding, Tiles
 
 Named = dict[str, Tensor | float | None]
 
@@ -41,8 +44,8 @@ def sizes(x: Tensor) -> Named:
     return {"batch": batch, "height": height, "width": width}
 
 
-def geometry(neighbourhood: Neighbourhood, x: Tensor) -> Named:
-    """What the class Neighbourhood of csrc/neighbourhoods.h reads, for a (B, H, W, ...) map."""
+def geometry(neighbourhood: Tiles | Overlapping | Categories, x: Tensor) -> Named:
+    """What csrc/neighbourhoods.h reads to find a (B, H, W, ...) map's groups by itself. Tiles are undilated."""
     batch, height, width = x.shape[:3]
     if isinstance(neighbourhood, Categories):
         labels = neighbourhood.labels
@@ -55,6 +58,35 @@ def geometry(neighbourhood: Neighbourhood, x: Tensor) -> Named:
         return {"tile_height": size, "tile_width": size, "top": 0, "left": 0, "reach": neighbourhood.reach}
     tile = {"tile_height": neighbourhood.height or height, "tile_width": neighbourhood.width or width}
     return {**tile, "top": neighbourhood.top, "left": neighbourhood.left}
+
+
+def listed(neighbourhood: Neighbourhood, q: Tensor, k: Tensor, with_table: bool) -> Named:
+    """Any neighbourhood as the lists of csrc/neighbourhoods.h. The kernel checks each index before it uses it."""
+    if isinstance(neighbourhood, Groups):
+        return _named_lists(neighbourhood, None, k)
+    return _listed_grid(neighbourhood, q.shape[1:3], k.shape[1:3], with_table)
+
+
+@lru_cache(8)  # a network has few patterns, and listing one takes about as long as one call
+def _listed_grid(grid: Tiles | Sliding, query_size: torch.Size, key_size: torch.Size, with_table: bool) -> Named:
+    q, k = (torch.empty(0, *size, device="cpu") for size in (query_size, key_size))
+    lists = as_lists(grid, q, k, with_table, by_pattern=True)
+    if lists.patterns is None:
+        return _named_lists(Groups(lists.queries, lists.keys, lists.rows), None, k)
+    patterns, order = lists.patterns.sort(stable=True)  # a worker keeps a bias while the groups have the same pattern
+    return _named_lists(Groups(lists.queries[order], lists.keys[order], lists.rows), patterns, k)
+
+
+def _named_lists(lists: Groups, patterns: Tensor | None, k: Tensor) -> Named:
+    (groups, queries), keys = lists.queries.shape, lists.keys.shape[1]
+    arguments: Named = {"groups": groups, "queries_each": queries, "keys_each": keys}
+    arguments |= dense("queries", lists.queries.contiguous(), (groups, queries), torch.int64)
+    arguments |= dense("keys", lists.keys.contiguous(), (groups, keys), torch.int64)
+    if lists.rows is not None:
+        rows = lists.rows.reshape(-1, queries, keys).contiguous()
+        patterns = torch.arange(groups, device="cpu") % len(rows) if patterns is None else patterns
+        arguments |= dense("rows", rows, rows.shape, torch.int64) | dense("patterns", patterns, (groups,), torch.int64)
+    return arguments | {"key_pixels": k.shape[1] * k.shape[2]}
 
 
 def _check(name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype) -> None:

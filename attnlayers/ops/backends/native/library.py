@@ -31,7 +31,7 @@ INSTRUCTION_SETS = {  # the best comes first
     "neon": InstructionSet("NEON", (), ()),
 }
 _IS_ARM = platform.machine().lower() in ("aarch64", "arm64")  # every such processor has NEON
-_OUT_OF_MEMORY = 1  # a Status of csrc/interface.h
+_OUT_OF_MEMORY, _BAD_INDEX = 1, 3  # each a Status of csrc/interface.h
 
 
 class _Argument(ctypes.Structure):
@@ -69,10 +69,16 @@ class Library:
         ]
         array, message = (_Argument * len(entries))(*entries), ctypes.create_string_buffer(256)
         status = self._run(kernel.encode(), array, len(entries), self._parallel, message, len(message))
-        if status == _OUT_OF_MEMORY:
-            raise MemoryError(f"the {kernel} kernel ran out of memory")
-        if status:
-            raise RuntimeError(f"the {kernel} kernel failed: {message.value.decode()}")
+        raise_for_status(kernel, status, message.value.decode())
+
+
+def raise_for_status(kernel: str, status: int, message: str) -> None:
+    if status == _OUT_OF_MEMORY:
+        raise MemoryError(f"the {kernel} kernel ran out of memory")
+    if status == _BAD_INDEX:
+        raise ValueError(message)
+    if status:
+        raise RuntimeError(f"the {kernel} kernel failed: {message}")
 
 
 def _load_best() -> tuple[Library | None, dict[str, str]]:

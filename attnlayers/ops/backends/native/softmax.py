@@ -7,80 +7,148 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ...neighbourhoods import Categories, Neighbourhood, Overlapping, Tiles, table_side
+from ...groups import Groups
+from ...neighbourhoods import WHOLE, Categories, Neighbourhood, Overlapping, Sliding, Tiles, is_special
 from ..reference import differentiable_twice
 from . import library
-from .arguments import Named, as_maps, dense, geometry, maps, sizes
+from .arguments import Named, as_maps, dense, geometry, listed, maps, sizes
 from .operators import obstacle, register
+
+# The operators take a neighbourhood as up to three tensors of indices, the name of its kind, and some numbers.
+Packed = tuple[Tensor | None, Tensor | None, Tensor | None, str, list[int]]
 
 
 def attention_obstacle(
-    q: Tensor, k: Tensor, v: Tensor, neighbourhood: Neighbourhood, table: Tensor | None, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    neighbourhood: Neighbourhood,
+    table: Tensor | None,
+    scale: float,
+    mask: Tensor | None,
 ) -> str | None:
-    return obstacle([q, k, v] if table is None else [q, k, v, table], (torch.float32, torch.bfloat16))
+    if q.is_meta and (mask is not None or not is_special(neighbourhood)):
+        return None  # `count_cost` then gets this operator's count, which leaves out the forbidden pairs
+    tensors = [q, k, v] if table is None else [q, k, v, table]
+    return obstacle(tensors, (torch.float32, torch.bfloat16))
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, neighbourhood: Neighbourhood, table: Tensor | None, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    neighbourhood: Neighbourhood,
+    table: Tensor | None,
+    scale: float,
+    mask: Tensor | None,
 ) -> Tensor:
     """Compute `ops.attention` with the native kernels."""
-    out, _ = _forward(q, k, v, table, *_pack(neighbourhood), scale)
-    return differentiable_twice(out, q, k, v, neighbourhood, table, scale)
+    out, _ = _forward(q, k, v, table, mask, *_pack(neighbourhood), scale)
+    return differentiable_twice(out, q, k, v, neighbourhood, table, scale, mask)
 
 
 def pairs(neighbourhood: Neighbourhood, height: int, width: int) -> int:
-    """How many pairs of a query and a key there are in one map."""
+    """How many pairs of a query and a key there are in one map. For `Groups`, each place of a key counts."""
+    if isinstance(neighbourhood, Groups):
+        return height * width * neighbourhood.keys.shape[1]
     if isinstance(neighbourhood, Categories):
         return height * width * min(neighbourhood.size, height * width)
     if isinstance(neighbourhood, Overlapping):
         return height * width * (neighbourhood.size + 2 * neighbourhood.reach) ** 2
+    grid = neighbourhood
 
     def along(length: int, size: int | None, shift: int) -> int:
+        if isinstance(grid, Sliding):
+            return length * min(length, grid.size)
         first = min(shift, length)
-        whole, last = divmod(length - first, size or length)
+        whole, last = divmod(length - first, size or max(length, 1))
         return first**2 + whole * (size or length) ** 2 + last**2
 
-    return along(height, neighbourhood.height, neighbourhood.top) * along(
-        width, neighbourhood.width, neighbourhood.left
-    )
+    def in_lattices(length: int, size: int | None = None, shift: int = 0) -> int:
+        shorter, longer_ones = divmod(length, grid.dilation)
+        return longer_ones * along(shorter + 1, size, shift) + (grid.dilation - longer_ones) * along(
+            shorter, size, shift
+        )
+
+    if isinstance(grid, Sliding):
+        return in_lattices(height) * in_lattices(width)
+    return in_lattices(height, grid.height, grid.top) * in_lattices(width, grid.width, grid.left)
 
 
-def _pack(neighbourhood: Neighbourhood) -> tuple[Tensor | None, list[int]]:
-    """A neighbourhood as the labels and the numbers that an operator can take. 0 stands for a whole axis."""
-    if isinstance(neighbourhood, Categories):
-        return neighbourhood.labels, [neighbourhood.size]
-    if isinstance(neighbourhood, Overlapping):
-        return None, [neighbourhood.size, neighbourhood.reach]
-    return None, [neighbourhood.height or 0, neighbourhood.width or 0, neighbourhood.top, neighbourhood.left]
+def _pack(neighbourhood: Neighbourhood) -> Packed:
+    match neighbourhood:
+        case Groups():
+            return neighbourhood.queries, neighbourhood.keys, neighbourhood.rows, "groups", []
+        case Categories():
+            return neighbourhood.labels, None, None, "categories", [neighbourhood.size]
+        case Overlapping():
+            return None, None, None, "overlapping", [neighbourhood.size, neighbourhood.reach]
+        case Sliding():
+            return None, None, None, "sliding", [neighbourhood.size, neighbourhood.dilation]
+    sides = [neighbourhood.height or 0, neighbourhood.width or 0]
+    return None, None, None, "tiles", [*sides, neighbourhood.top, neighbourhood.left, neighbourhood.dilation]
 
 
-def _unpack(labels: Tensor | None, numbers: Sequence[int]) -> Neighbourhood:
-    if labels is not None:
-        return Categories(labels, *numbers)
-    if len(numbers) == 2:
-        return Overlapping(*numbers)
-    height, width, top, left = numbers
-    return Tiles(height or None, width or None, top, left)
+def _unpack(first: Any, keys: Any, rows: Tensor | None, kind: str, numbers: Sequence[int]) -> Neighbourhood:
+    match kind:
+        case "groups":
+            return Groups(first, keys, rows)
+        case "categories":
+            return Categories(first, *numbers)
+        case "overlapping":
+            return Overlapping(*numbers)
+        case "sliding":
+            return Sliding(*numbers)
+    return Tiles(numbers[0] or None, numbers[1] or None, *numbers[2:])
 
 
-def _inputs(q: Tensor, k: Tensor, v: Tensor, table: Tensor | None, neighbourhood: Neighbourhood, scale: float) -> Named:
-    batch, height, width, heads, head_width = q.shape
-    arguments = sizes(q) | geometry(neighbourhood, q) | {"heads": heads, "head_width": head_width, "scale": scale}
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        arguments |= maps(name, as_maps(x), (batch, height, width, heads * head_width))
-    if table is not None:
-        arguments |= dense("table", table.float().contiguous(), (table_side(neighbourhood) ** 2, heads))
+def _token_maps(**tensors: Tensor) -> Named:
+    arguments: Named = {}
+    for name, x in tensors.items():
+        x = as_maps(x)
+        arguments |= maps(name.replace("_gradient", ".gradient"), x, x.shape)
     return arguments
 
 
+def _inputs(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    table: Tensor | None,
+    mask: Tensor | None,
+    neighbourhood: Neighbourhood,
+    scale: float,
+) -> Named:
+    heads = q.shape[3]
+    arguments = sizes(q) | {"heads": heads, "key_width": q.shape[4], "value_width": v.shape[4], "scale": scale}
+    if is_special(neighbourhood) and q.shape[1:3] == k.shape[1:3]:
+        arguments |= geometry(neighbourhood, q)
+    else:
+        arguments |= listed(neighbourhood, q, k, table is not None)
+    if table is not None:
+        arguments |= dense("table", table.float().contiguous(), (len(table), heads)) | {"table.rows": len(table)}
+    if mask is not None:
+        arguments |= dense("mask", mask.contiguous(), k.shape[:3], torch.bool)
+    return arguments | _token_maps(q=q, k=k, v=v)
+
+
 def _run_forward(
-    q: Tensor, k: Tensor, v: Tensor, table: Tensor | None, labels: Tensor | None, numbers: list[int], scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    table: Tensor | None,
+    mask: Tensor | None,
+    labels_or_queries: Tensor | None,
+    keys: Tensor | None,
+    rows: Tensor | None,
+    kind: str,
+    numbers: list[int],
+    scale: float,
 ) -> tuple[Tensor, Tensor]:
     """The result, and log2 of each query's softmax denominator."""
-    out, log_totals = (q.new_empty(shape, dtype=torch.float32) for shape in (q.shape, q.shape[:4]))
-    arguments = _inputs(q, k, v, table, _unpack(labels, numbers), scale)
-    arguments |= maps("out", out.flatten(3), out.flatten(3).shape) | maps("log_totals", log_totals, q.shape[:4])
-    library.run("attention_forward", arguments, bf16=q.dtype == torch.bfloat16)
+    out, log_totals = (q.new_empty(q.shape[:4] + last, dtype=torch.float32) for last in (v.shape[4:], ()))
+    arguments = _inputs(q, k, v, table, mask, _unpack(labels_or_queries, keys, rows, kind, numbers), scale)
+    library.run("attention_forward", arguments | _token_maps(out=out, log_totals=log_totals), q.dtype == torch.bfloat16)
     return out.to(q.dtype), log_totals
 
 
@@ -92,73 +160,66 @@ def _run_backward(
     k: Tensor,
     v: Tensor,
     table: Tensor | None,
-    labels: Tensor | None,
+    mask: Tensor | None,
+    labels_or_queries: Tensor | None,
+    keys: Tensor | None,
+    rows: Tensor | None,
+    kind: str,
     numbers: list[int],
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of q, k, v and the table, in float32. The last is empty if there is no table."""
-    batch, height, width, heads, head_width = q.shape
-    shape, table_rows = (batch, height, width, heads * head_width), 0 if table is None else len(table)
-    q_gradient, k_gradient, v_gradient = (log_totals.new_zeros(q.shape) for _ in range(3))
-    table_gradients = log_totals.new_zeros(batch, heads, table_rows)
-    arguments = _inputs(q, k, v, table, _unpack(labels, numbers), scale)
-    arguments |= maps("out", as_maps(out), shape) | maps("out.gradient", as_maps(gradient), shape)
-    arguments |= maps("log_totals", as_maps(log_totals), q.shape[:4])
-    for name, x in (("q", q_gradient), ("k", k_gradient), ("v", v_gradient)):
-        arguments |= maps(f"{name}.gradient", x.flatten(3), shape)
-    arguments |= dense("table.gradient", table_gradients, (batch, heads, table_rows))
+    q_gradient, k_gradient, v_gradient = (log_totals.new_zeros(x.shape) for x in (q, k, v))
+    table_gradients = log_totals.new_zeros(len(q), q.shape[3], 0 if table is None else len(table))
+    arguments = _inputs(q, k, v, table, mask, _unpack(labels_or_queries, keys, rows, kind, numbers), scale)
+    arguments |= _token_maps(out=out, out_gradient=gradient, log_totals=log_totals)
+    arguments |= _token_maps(q_gradient=q_gradient, k_gradient=k_gradient, v_gradient=v_gradient)
+    arguments |= dense("table.gradient", table_gradients, table_gradients.shape)
     library.run("attention_backward", arguments, bf16=q.dtype == torch.bfloat16)
     return q_gradient, k_gradient, v_gradient, table_gradients.sum(0).T.contiguous()
 
 
-def _fake_forward(q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:4], dtype=torch.float32)
+def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(*q.shape[:4], v.shape[4]), q.new_empty(q.shape[:4], dtype=torch.float32)
 
 
-def _fake_backward(
-    gradient: Tensor,
-    out: Tensor,
-    log_totals: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    table: Tensor | None,
-    *others: Any,
-) -> tuple[Tensor, ...]:
+def _fake_backward(gradient: Tensor, out: Tensor, log_totals: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
+    q, k, v, table = inputs[:4]
     table_shape = (0, q.shape[3]) if table is None else table.shape
-    return tuple(log_totals.new_empty(shape) for shape in (q.shape, q.shape, q.shape, table_shape))
+    return tuple(log_totals.new_empty(shape) for shape in (q.shape, k.shape, v.shape, table_shape))
 
 
-def _one_product(q: Tensor, k: Tensor, v: Tensor, table: Any, labels: Any, numbers: list[int], scale: float) -> int:
-    batch, height, width, heads, head_width = q.shape
-    return batch * pairs(_unpack(labels, numbers), height, width) * heads * head_width
+def _multiply_adds(key_products: int, value_products: int, q: Tensor, k: Tensor, v: Tensor, *others: Any) -> int:
+    (batch, height, width, heads, key_width), neighbourhood = q.shape, _unpack(*others[2:-1])
+    count = height * width * k.shape[1] * k.shape[2] if neighbourhood == WHOLE else pairs(neighbourhood, height, width)
+    return batch * count * heads * (key_products * key_width + value_products * v.shape[4])
 
 
 _forward = register(
     "attention",
     _run_forward,
     fake=_fake_forward,
-    multiply_adds=lambda *inputs: 2 * _one_product(*inputs),
+    multiply_adds=lambda *inputs: _multiply_adds(1, 1, *inputs),
     autocast=torch.bfloat16,
 )
 _backward = register(
     "attention_backward",
     _run_backward,
     fake=_fake_backward,
-    multiply_adds=lambda gradient, out, log_totals, *inputs: 5 * _one_product(*inputs),
+    multiply_adds=lambda gradient, out, log_totals, *inputs: _multiply_adds(3, 2, *inputs),
 )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.numbers, ctx.scale = inputs
+    *tensors, ctx.kind, ctx.numbers, ctx.scale = inputs
     ctx.save_for_backward(*output, *tensors)
     ctx.mark_non_differentiable(output[1])
 
 
 @once_differentiable
 def _gradients(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    found = _backward(gradient, *ctx.saved_tensors, ctx.numbers, ctx.scale)
-    return *(x if need else None for x, need in zip(found, ctx.needs_input_grad, strict=False)), None, None, None
+    found = _backward(gradient, *ctx.saved_tensors, ctx.kind, ctx.numbers, ctx.scale)
+    return tuple(found[index] if is_needed else None for index, is_needed in enumerate(ctx.needs_input_grad))
 
 
 torch.library.register_autograd(_forward, _gradients, setup_context=_save)

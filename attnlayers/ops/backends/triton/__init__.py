@@ -15,10 +15,10 @@ def unavailable() -> str | None:
     return None
 
 
-def obstacle(q: Tensor, *others: Any) -> str | None:
+def obstacle(*arguments: Any) -> str | None:
     from . import operator
 
-    return operator.obstacle(q)
+    return operator.obstacle(*arguments)
 
 
 def attention(*arguments: Any) -> Tensor:

@@ -79,13 +79,13 @@ def _query_cells(pointer, query, heads, head):
 
 @triton.jit
 def _table_cells(geometry, head, query, key):
-    """Return the offset of each query and key in the (heads, S, S) bias table, and the mask of those that have one."""
-    _height, _width, _tile_height, tile_width, _top, _left, reach, _down, _across = geometry
+    """Return the offset of each query and key in the (heads, rows) bias table, and the mask of those that have one."""
+    _height, _width, tile_height, tile_width, _top, _left, reach, _down, _across = geometry
     _query_tokens, _query_in_map, query_exists, query_rows, query_columns = query
     _key_tokens, _key_in_map, key_exists, key_rows, key_columns = key
-    key_width = tile_width + 2 * reach
+    key_height, key_width = tile_height + 2 * reach, tile_width + 2 * reach
     side = tile_width + key_width - 1
-    start = head * side * side + (key_width - 1) * (side + 1)
+    start = (head * (tile_height + key_height - 1) + key_height - 1) * side + key_width - 1
     offsets = start + (query_rows * side + query_columns)[:, None] - (key_rows * side + key_columns)[None, :]
     return offsets, query_exists[:, None] & key_exists[None, :]
 
@@ -98,8 +98,7 @@ def _scores(q, k, table, geometry, head, query, key, scale, ZERO_KEYS: tl.conste
     if table is not None:
         offsets, mask = _table_cells(geometry, head, query, key)
         scores += tl.load(table + offsets, mask=mask, other=0.0)
-    # A hidden score is finite, so that a block without any key leaves the running maximum usable.
-    return tl.where((exists if ZERO_KEYS else in_map)[None, :], scores, -1e30)
+    return tl.where((exists if ZERO_KEYS else in_map)[None, :], scores, -float("inf"))
 
 
 @triton.jit
@@ -113,6 +112,7 @@ def forward(
     group, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     query = _locate(geometry, order, group, block * BLOCK + tl.arange(0, BLOCK), False)
     q = _load(Q, query, q_stride, head, D, BLOCK_D)
+    # The running maximum starts finite, so that a block without any key leaves it usable.
     peak, total = tl.full([BLOCK], -1e30, tl.float32), tl.zeros([BLOCK], tl.float32)
     result = tl.zeros([BLOCK, BLOCK_D], tl.float32)
     for start in range(0, _slot_count(geometry, True), BLOCK):
@@ -125,6 +125,7 @@ def forward(
         total = total * fade + tl.sum(weights, 1)
         result = result * fade[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
         peak = higher
+    total = tl.where(total == 0, 1.0, total)  # a query without a key gives zeros
     cells, mask = _cells(out, query, heads * D, head, D, BLOCK_D)
     tl.store(cells, result / total[:, None], mask=mask)
     lse_cells, in_map = _query_cells(lse, query, heads, head)

@@ -10,7 +10,7 @@ from triton import cdiv, next_power_of_2
 from triton.language import constexpr
 
 from ....torch_private import is_transforming
-from ...neighbourhoods import Categories, Neighbourhood, Overlapping
+from ...neighbourhoods import Categories, Neighbourhood, Overlapping, Tiles, is_special
 from ..reference import differentiable_twice
 from . import kernels
 
@@ -20,8 +20,22 @@ _constant = int if _INTERPRETED else constexpr  # the interpreter cannot mix con
 _TABLE_SPLITS = 16  # the groups are shared among this many programs for each block of the table's gradient
 
 
-def obstacle(q: Tensor) -> str | None:
-    """Why these queries cannot go through the kernels, if they cannot."""
+def obstacle(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    neighbourhood: Neighbourhood,
+    table: Tensor | None,
+    scale: float,
+    mask: Tensor | None,
+) -> str | None:
+    """Why this call cannot go through the kernels, if it cannot."""
+    if not is_special(neighbourhood):
+        return "it takes undilated Tiles, Overlapping and Categories, and no other neighbourhood"
+    if mask is not None:
+        return "it does not take a mask"
+    if not q.shape == k.shape == v.shape:
+        return "it needs queries, keys and values of one shape"
     if not q.is_cuda and not _INTERPRETED:
         return f"it needs tensors on a CUDA device, not on {q.device}"
     if q.is_cuda and torch.cuda.get_device_capability(q.device) < (8, 0):
@@ -38,7 +52,13 @@ def obstacle(q: Tensor) -> str | None:
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, neighbourhood: Neighbourhood, table: Tensor | None, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    neighbourhood: Tiles | Overlapping | Categories,
+    table: Tensor | None,
+    scale: float,
+    mask: None,
 ) -> Tensor:
     """Compute `ops.attention` with the Triton kernels."""
     height, width = q.shape[1:3]
@@ -53,7 +73,7 @@ def attention(
         geometry = [height, width, tall, wide, -(-neighbourhood.top % tall), -(-neighbourhood.left % wide), 0]
     by_head = None if table is None else table.float().T.contiguous()
     out, _ = _forward(q, k, v, by_head, order, geometry, isinstance(neighbourhood, Overlapping), scale)
-    return differentiable_twice(out, q, k, v, neighbourhood, table, scale)
+    return differentiable_twice(out, q, k, v, neighbourhood, table, scale, mask)
 
 
 class _Launch:

@@ -77,7 +77,7 @@ AttentionPanels split_qkv(Panel qkv, Index channels) { return {qkv, qkv.from(cha
 
 // out = x + WindowAttention(qkv) + TDCA(norm(x)), with qkv = Linear(norm(x)), which is stored for the second pass.
 void atd_windows(const Call& call) {
-  const Index channels = call.integer("channels"), heads = call.integer("heads"), head_width = channels / heads;
+  const Index channels = call.integer("channels"), heads = call.integer("heads");
   const Maps input(call, "x"), output(call, "out"), qkv_map = call.has("qkv") ? Maps(call, "qkv") : Maps();
   const Neighbourhood windows(call);
   const BiasTable bias(call, "window.bias_table", windows, heads);
@@ -88,7 +88,7 @@ void atd_windows(const Call& call) {
 
   Tasks tasks(call.integer("batch") * windows.groups_per_sample());
   call.run([&](int) {
-    GroupAttention attention(heads, head_width, 1 / std::sqrt(float(head_width)), bias, call.bf16);
+    GroupAttention attention(Heads::sharing(channels, heads), bias, most_pixels, call.bf16);
     const auto dictionary =
         call.has("entries") ? std::make_unique<DictionaryAttention>(call, channels, most_pixels) : nullptr;
     const Buffer residual(channels, most_pixels), normalised(channels, most_pixels), qkv(3 * channels, most_pixels);
@@ -119,7 +119,8 @@ void atd_categories(const Call& call) {
 
   Tasks tasks(call.integer("batch") * categories.groups_per_sample());
   call.run([&](int) {
-    GroupAttention attention(heads, channels / heads, call.real("temperature"), no_bias, call.bf16);
+    GroupAttention attention({heads, channels / heads, channels / heads, call.real("temperature")}, no_bias,
+                             categories.most_queries(), call.bf16);
     const Buffer residual(channels, categories.most_queries()), qkv(3 * channels, categories.most_keys());
     Group group;
     for (Index task; tasks.take(task);) {

@@ -29,55 +29,61 @@ struct RunningSoftmax {
 
 }  // namespace
 
-GroupAttention::GroupAttention(Index heads, Index head_width, float scale, const BiasTable& bias, bool bf16)
+Heads Heads::sharing(Index channels, Index count) {
+  const Index width = channels / count;
+  return {count, width, width, 1 / std::sqrt(float(width))};
+}
+
+GroupAttention::GroupAttention(Heads heads, const BiasTable& table, Index most_queries, bool bf16)
     : heads_(heads),
-      head_width_(head_width),
-      scale_(scale * kLog2OfE),
-      bias_(bias),
       bf16_(bf16),
-      scaled_queries_(head_width, kTileColumns),
+      bias_(table, heads.count, most_queries),
+      scaled_queries_(heads.key_width, kTileColumns),
       scores_(kKeysAtOnce, kTileColumns),
-      sums_(head_width, kTileColumns) {}
+      sums_(heads.value_width, kTileColumns) {}
 
 void GroupAttention::attend(const Group& group, Index first, Index count, AttentionPanels panels) {
   key_count_ = group.keys.size();
   const std::size_t chunks = divide_up(key_count_, kKeysAtOnce);
   keys_.resize(std::max(keys_.size(), chunks));
   values_.resize(keys_.size());
-  if (bias_.exists()) bias_.find_keys(group, key_offsets_);
-  for (Index head = 0; head < heads_; ++head) {
-    const Index channel = head * head_width_;
+  if (!chunks) sums_.clear();
+  if (!bias_.serves(group, first, 0)) bias_.lay_out(group, first, 0);
+  bias_.find_keys(group);
+  const Index key_width = heads_.key_width, value_width = heads_.value_width;
+  for (Index head = 0; head < heads_.count; ++head) {
     for (std::size_t chunk = 0; chunk < chunks; ++chunk) {
       const Index key = chunk * kKeysAtOnce, keys = std::min(kKeysAtOnce, key_count_ - key);
-      keys_[chunk].assign(matrix_of(panels.keys.from(channel, key), head_width_, keys).transposed(), bf16_);
-      values_[chunk].assign(matrix_of(panels.values.from(channel, key), head_width_, keys), bf16_);
+      keys_[chunk].assign(matrix_of(panels.keys.from(head * key_width, key), key_width, keys).transposed(), bf16_);
+      values_[chunk].assign(matrix_of(panels.values.from(head * value_width, key), value_width, keys), bf16_);
     }
-    const float* bias = bias_.exists() ? bias_.copy(group.query_columns, head) + first : nullptr;
     for (Index query = 0; query < count; query += kTileColumns) {
-      attend_block(panels.queries.from(channel, query), std::min(kTileColumns, count - query),
-                   bias ? bias + query : nullptr, panels.out.from(channel, query),
-                   panels.log_totals.data ? panels.log_totals.row(head) + query : nullptr);
+      attend_block(head, query, std::min(kTileColumns, count - query), panels);
     }
   }
 }
 
-void GroupAttention::attend_block(Panel queries, Index count, const float* bias, Panel out, float* log_totals) {
-  scale_rows(queries, head_width_, count, scale_, scaled_queries_);
+void GroupAttention::attend_block(Index head, Index first, Index count, AttentionPanels panels) {
+  const Index key_width = heads_.key_width, value_width = heads_.value_width;
+  scale_rows(panels.queries.from(head * key_width, first), key_width, count, heads_.scale * kLog2OfE, scaled_queries_);
   RunningSoftmax softmax[kTileVectors];
   for (Index key = 0, chunk = 0; key < key_count_; key += kKeysAtOnce, ++chunk) {
-    multiply(keys_[chunk], scaled_queries_, count, scores_, bias_addends(bias, key_offsets_, key));
+    multiply(keys_[chunk], scaled_queries_, count, scores_, bias_.addends(head, first, key));
     for (Index query = 0; query < count; query += kLanes) {
       const Floats shrinkage = softmax[query / kLanes].add(scores_.from(0, query), keys_[chunk].matrix.rows);
-      for (Index channel = 0; chunk > 0 && channel < head_width_; ++channel) sums_(channel, query) *= shrinkage;
+      for (Index channel = 0; chunk > 0 && channel < value_width; ++channel) sums_(channel, query) *= shrinkage;
     }
     multiply(values_[chunk], scores_, count, sums_, {nullptr, chunk > 0 ? Panel(sums_) : Panel{}});
   }
+  const Panel out = panels.out.from(head * value_width, first);
   for (Index query = 0; query < count; query += kLanes) {
     const RunningSoftmax& finished = softmax[query / kLanes];
-    const Floats share = 1.0f / finished.total;
-    for (Index channel = 0; channel < head_width_; ++channel) out(channel, query) = sums_(channel, query) * share;
-    for (int lane = 0; log_totals && lane < kLanes; ++lane) {
-      log_totals[query + lane] = finished.peak[lane] + std::log2(finished.total[lane]);
+    const Floats share = keep(1.0f / finished.total, finished.total != 0);
+    for (Index channel = 0; channel < value_width; ++channel) out(channel, query) = sums_(channel, query) * share;
+    for (int lane = 0; panels.log_totals.data && lane < kLanes; ++lane) {
+      const float total = finished.total[lane];
+      panels.log_totals.row(head)[first + query + lane] =
+          total == 0 ? kInfinity : finished.peak[lane] + std::log2(total);
     }
   }
 }

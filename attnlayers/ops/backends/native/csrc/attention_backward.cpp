@@ -10,11 +10,12 @@ constexpr Index kQueriesAtOnce = 64, kKeysAtOnce = 96;
 
 class Worker {
  public:
-  Worker(const Call& call, const Neighbourhood& neighbourhood, const BiasTable& bias)
+  Worker(const Call& call, const Neighbourhood& neighbourhood, const BiasTable& table)
       : call_(call),
         neighbourhood_(neighbourhood),
-        bias_(bias),
-        width_(call.integer("head_width")),
+        table_(table),
+        key_width_(call.integer("key_width")),
+        value_width_(call.integer("value_width")),
         scale_(call.real("scale")),
         q_(call, "q"),
         k_(call, "k"),
@@ -25,92 +26,97 @@ class Worker {
         q_gradient_(call, "q.gradient"),
         k_gradient_(call, "k.gradient"),
         v_gradient_(call, "v.gradient"),
-        keys_(width_, neighbourhood.most_keys()),
-        values_(width_, neighbourhood.most_keys()),
-        key_sums_(neighbourhood.most_keys(), width_),
-        value_sums_(neighbourhood.most_keys(), width_),
-        queries_(width_, kQueriesAtOnce),
-        slopes_(width_, kQueriesAtOnce),
-        query_sums_(width_, kQueriesAtOnce),
-        query_tokens_(kQueriesAtOnce, width_),
-        slope_tokens_(kQueriesAtOnce, width_),
+        bias_(table, 1, neighbourhood.most_queries()),
+        bias_sums_(1, table.exists() ? bias_.size() : 0),
+        keys_(key_width_, neighbourhood.most_keys()),
+        values_(value_width_, neighbourhood.most_keys()),
+        key_sums_(neighbourhood.most_keys(), key_width_),
+        value_sums_(neighbourhood.most_keys(), value_width_),
+        queries_(key_width_, kQueriesAtOnce),
+        outputs_(value_width_, kQueriesAtOnce),
+        slopes_(value_width_, kQueriesAtOnce),
+        query_sums_(key_width_, kQueriesAtOnce),
+        query_tokens_(kQueriesAtOnce, key_width_),
+        slope_tokens_(kQueriesAtOnce, value_width_),
         totals_(1, kQueriesAtOnce),
         weights_(kKeysAtOnce, kQueriesAtOnce),
         score_gradients_(kKeysAtOnce, kQueriesAtOnce) {
-    if (!bias.exists()) return;
-    for (const Index width : neighbourhood.tile_widths()) bias_sums_[width] = Buffer(1, bias.copy_size(width));
+    bias_sums_.clear();
+    totals_.clear();
   }
 
   void run(Index sample, Index head) {
     head_ = head;
-    for (const auto& [width, sums] : bias_sums_) sums.clear();
     for (Index number = 0; number < neighbourhood_.groups_per_sample(); ++number) {
       neighbourhood_.fill(sample * neighbourhood_.groups_per_sample() + number, group_);
+      if (!bias_.serves(group_, 0, head)) {
+        if (number > 0) move_bias_sums_to_table();
+        bias_.lay_out(group_, 0, head);
+      }
+      bias_.find_keys(group_);
       through_group();
     }
-    if (!bias_.exists()) return;
-    float* table = call_.floats("table.gradient") + (sample * call_.integer("heads") + head) * bias_.table_rows();
-    for (const auto& [width, sums] : bias_sums_) {
-      bias_.for_each_value(width, [table, values = sums.data](Index place, Index row) { table[row] += values[place]; });
-    }
+    move_bias_sums_to_table();
   }
 
  private:
-  Tokens own(const Maps& maps, const Index* positions) const {
-    return maps.tokens(group_.sample, 0, head_ * width_).at(positions);
+  // This head's part of the tokens at these positions.
+  Tokens own(const Maps& maps, Index width, const Index* positions) const {
+    return maps.tokens(group_.sample, 0, head_ * width).at(positions);
   }
 
   void through_group() {
     const Index keys = group_.keys.size(), queries = group_.queries.size();
-    load_tokens(own(k_, group_.keys.data()), keys, width_, keys_);
-    load_tokens(own(v_, group_.keys.data()), keys, width_, values_);
-    if (bias_.exists()) bias_.find_keys(group_, key_offsets_);
+    const Index* positions = group_.keys.data();
+    load_tokens(own(k_, key_width_, positions), keys, key_width_, keys_);
+    load_tokens(own(v_, value_width_, positions), keys, value_width_, values_);
     key_sums_.clear();
     value_sums_.clear();
     for (Index first = 0; first < queries; first += kQueriesAtOnce) {
       through_queries(first, std::min(kQueriesAtOnce, queries - first));
     }
-    scale_rows(key_sums_, keys, width_, scale_, key_sums_);
     for (Index key = 0; key < keys; ++key) {
-      if (group_.keys[key] < 0) continue;
-      add_to_token(key_sums_.row(key), width_, own(k_gradient_, group_.keys.data()).token(key));
-      add_to_token(value_sums_.row(key), width_, own(v_gradient_, group_.keys.data()).token(key));
+      if (positions[key] < 0) continue;
+      add_to_token(key_sums_.row(key), key_width_, own(k_gradient_, key_width_, positions).token(key));
+      add_to_token(value_sums_.row(key), value_width_, own(v_gradient_, value_width_, positions).token(key));
     }
   }
 
   // A "slope" is the gradient of the output.
   void through_queries(Index first, Index count) {
     const Index* positions = group_.queries.data() + first;
-    load_tokens(own(q_, positions), count, width_, queries_);
-    load_tokens(own(out_gradient_, positions), count, width_, slopes_);
-    load_tokens(log_totals_.tokens(group_.sample, 0, head_).at(positions), count, 1, totals_);
-    transpose(queries_, width_, count, query_tokens_);
-    transpose(slopes_, width_, count, slope_tokens_);
-    scale_rows(queries_, width_, count, scale_ * kLog2OfE, queries_);
+    load_tokens(own(q_, key_width_, positions), count, key_width_, queries_);
+    load_tokens(own(out_, value_width_, positions), count, value_width_, outputs_);
+    load_tokens(own(out_gradient_, value_width_, positions), count, value_width_, slopes_);
+    for (Index query = 0; query < count; ++query) {  // an empty place has no weights
+      totals_.data[query] = positions[query] < 0 ? kInfinity : *own(log_totals_, 1, positions).token(query);
+    }
+    scale_rows(queries_, key_width_, count, scale_, queries_);
+    transpose(queries_, key_width_, count, query_tokens_);
+    transpose(slopes_, value_width_, count, slope_tokens_);
+    scale_rows(queries_, key_width_, count, kLog2OfE, queries_);
 
     Floats mean_slopes[kQueriesAtOnce / kLanes];  // the weighted mean of the gradients of a query's weights
-    const Panel outputs = query_sums_;
-    load_tokens(own(out_, positions), count, width_, outputs);
     for (Index query = 0; query < count; query += kLanes) {
       mean_slopes[query / kLanes] =
-          sum_of(width_, [&](Index channel) { return outputs(channel, query) * slopes_(channel, query); });
+          sum_of(value_width_, [&](Index channel) { return outputs_(channel, query) * slopes_(channel, query); });
     }
 
     query_sums_.clear();
-    const float* bias = bias_.exists() ? bias_.copy(group_.query_columns, head_) + first : nullptr;
     for (Index key = 0; key < Index(group_.keys.size()); key += kKeysAtOnce) {
       const Index keys = std::min(kKeysAtOnce, Index(group_.keys.size()) - key);
-      const Matrix key_chunk = matrix_of(keys_.from(0, key), width_, keys);
-      multiply(factor(key_chunk.transposed()), queries_, count, weights_, bias_addends(bias, key_offsets_, key));
-      multiply(factor(matrix_of(values_.from(0, key), width_, keys).transposed()), slopes_, count, score_gradients_);
+      const Matrix key_chunk = matrix_of(keys_.from(0, key), key_width_, keys);
+      const Matrix value_chunk = matrix_of(values_.from(0, key), value_width_, keys);
+      multiply(factor(key_chunk.transposed()), queries_, count, weights_, bias_.addends(0, first, key));
+      multiply(factor(value_chunk.transposed()), slopes_, count, score_gradients_);
       through_softmax(keys, count, mean_slopes);
-      if (bias) add_to_bias(key, keys, first, count);
+      if (table_.exists()) add_to_bias_sums(key, keys, first, count);
       multiply_add(factor(key_chunk), score_gradients_, count, query_sums_);
-      multiply_add(factor(matrix_of(score_gradients_, keys, count)), query_tokens_, width_, key_sums_.from(key));
-      multiply_add(factor(matrix_of(weights_, keys, count)), slope_tokens_, width_, value_sums_.from(key));
+      multiply_add(factor(matrix_of(score_gradients_, keys, count)), query_tokens_, key_width_, key_sums_.from(key));
+      multiply_add(factor(matrix_of(weights_, keys, count)), slope_tokens_, value_width_, value_sums_.from(key));
     }
-    scale_rows(query_sums_, width_, count, scale_, query_sums_);
-    store_tokens(query_sums_, count, width_, own(q_gradient_, positions));
+    scale_rows(query_sums_, key_width_, count, scale_, query_sums_);
+    store_tokens(query_sums_, count, key_width_, own(q_gradient_, key_width_, positions));
   }
 
   // Turns scores into weights, and the weights' gradients into the scores'. Lanes without a query become zero.
@@ -127,13 +133,20 @@ class Worker {
     }
   }
 
-  void add_to_bias(Index first_key, Index keys, Index first_query, Index count) const {
-    const Panel sums = bias_sums_.at(group_.query_columns).from(0, first_query);
+  void add_to_bias_sums(Index first_key, Index keys, Index first_query, Index count) const {
     for (Index key = 0; key < keys; ++key) {
-      for (Index query = 0; query < count; query += kLanes) {
-        sums(0, key_offsets_[first_key + key] + query) += score_gradients_(key, query);
-      }
+      const Panel sums = bias_sums_.from(0, bias_.start_of_key(first_key + key) + first_query);
+      for (Index query = 0; query < count; query += kLanes) sums(0, query) += score_gradients_(key, query);
     }
+  }
+
+  void move_bias_sums_to_table() const {
+    if (!table_.exists()) return;
+    float* gradient = call_.floats("table.gradient") + (group_.sample * call_.integer("heads") + head_) * table_.rows();
+    bias_.for_each_value([gradient, sums = bias_sums_.data](Index place, Index row) {
+      if (row >= 0) gradient[row] += sums[place];
+    });
+    bias_sums_.clear();
   }
 
   // The result is valid until the next call.
@@ -144,18 +157,18 @@ class Worker {
 
   const Call& call_;
   const Neighbourhood& neighbourhood_;
-  const BiasTable& bias_;
-  const Index width_;
+  const BiasTable& table_;
+  const Index key_width_, value_width_;
   const float scale_;
   const Maps q_, k_, v_, out_, log_totals_, out_gradient_, q_gradient_, k_gradient_, v_gradient_;
   Index head_ = 0;
   Group group_;
-  std::vector<Index> key_offsets_;
-  std::map<Index, Buffer> bias_sums_;  // laid out as the bias table's copies are
+  GroupBias bias_;
+  Buffer bias_sums_;  // the gradient of the bias as it is laid out now
   Factor factor_;
-  Buffer keys_, values_, key_sums_, value_sums_;                                 // of a group
-  Buffer queries_, slopes_, query_sums_, query_tokens_, slope_tokens_, totals_;  // of a block of queries
-  Buffer weights_, score_gradients_;                                             // of that block and a chunk of keys
+  Buffer keys_, values_, key_sums_, value_sums_;                                           // of a group
+  Buffer queries_, outputs_, slopes_, query_sums_, query_tokens_, slope_tokens_, totals_;  // of a block of queries
+  Buffer weights_, score_gradients_;  // of that block and a chunk of keys
 };
 
 }  // namespace

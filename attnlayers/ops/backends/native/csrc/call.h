@@ -17,6 +17,7 @@ class Call {
   float real(const std::string& name) const { return float(get(name).number); }
   float* floats(const std::string& name) const { return static_cast<float*>(get(name).data); }
   Index* integers(const std::string& name) const { return static_cast<Index*>(get(name).data); }
+  const bool* flags(const std::string& name) const { return static_cast<const bool*>(get(name).data); }
 
   // Calls work(worker) once for each of the `threads` workers, and waits for them all.
   void run(const std::function<void(int)>& work) const;

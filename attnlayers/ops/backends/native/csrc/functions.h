@@ -1,9 +1,11 @@
 // The exponential and GELU, on vectors. The polynomials are minimax fits. NaN stays NaN throughout.
 #pragma once
 
+#include <limits>
+
 #include "vectors.h"
 
-constexpr float kLog2OfE = 1.44269504f;
+constexpr float kLog2OfE = 1.44269504f, kInfinity = std::numeric_limits<float>::infinity();
 
 // Several vectors that go through a function side by side. Each step of a polynomial waits for the step before it,
 // so one vector alone would leave the processor idle for half of the time.
@@ -57,10 +59,11 @@ template <int kCount>
   return Bundle<kCount>::of([&](int part) { return power[part] * Floats(Bits(rounded[part]) << 23); });
 }
 
-// 2^x for x up to 0. It stops at 2^-80, so that products with it are not subnormal, which would be very slow.
+// 2^x for x up to 0. Below 2^-80 it is exactly zero, so that products with it are not subnormal, which would be slow.
 template <int kCount>
 [[gnu::always_inline]] inline Bundle<kCount> softmax_weights(Bundle<kCount> x) {
-  return power_of_two(Bundle<kCount>::of([&](int part) { return maximum(broadcast(-80), x[part]); }));
+  const auto powers = power_of_two(x);
+  return Bundle<kCount>::of([&](int part) { return keep(powers[part], ~(x[part] < -80)); });
 }
 
 inline Floats softmax_weight(Floats x) { return softmax_weights(Bundle<1>{{x}})[0]; }

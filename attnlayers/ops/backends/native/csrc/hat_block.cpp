@@ -45,8 +45,7 @@ class Worker {
   Worker(const HatBlock& block, bool bf16)
       : block_(block),
         channels_(block.channels),
-        attention_(block.heads, channels_ / block.heads, 1 / std::sqrt(float(channels_ / block.heads)), block.bias,
-                   bf16),
+        attention_(Heads::sharing(channels_, block.heads), block.bias, block.windows.most_queries(), bf16),
         queries_(channels_, block.windows.most_queries()),
         keys_and_values_(2 * channels_, block.windows.most_keys()),
         residual_(channels_, kPixelsAtOnce),

@@ -28,6 +28,6 @@ int attnlayers_run(const char* kernel, const Argument* arguments, int count, Par
     return kOutOfMemory;
   } catch (const std::exception& error) {
     std::snprintf(message, message_size, "%s", error.what());
-    return kFailed;
+    return dynamic_cast<const std::out_of_range*>(&error) ? kBadIndex : kFailed;
   }
 }

@@ -11,7 +11,7 @@ struct Argument {
 // OpenMP's GOMP_parallel: it calls function(data) on each of `threads` threads.
 using ParallelFunction = void (*)(void (*function)(void*), void* data, unsigned threads, unsigned flags);
 
-enum Status { kDone = 0, kOutOfMemory = 1, kFailed = 2 };
+enum Status { kDone = 0, kOutOfMemory = 1, kFailed = 2, kBadIndex = 3 };
 
 #if defined(_WIN32)
 #define EXPORTED extern "C" __declspec(dllexport)
@@ -19,6 +19,6 @@ enum Status { kDone = 0, kOutOfMemory = 1, kFailed = 2 };
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 #endif
 
-// Runs the kernel of that name. Without `parallel`, it starts threads of its own. After kFailed, `message` says why.
+// Runs the kernel of that name. Without `parallel`, it starts threads of its own. After a failure, `message` says why.
 EXPORTED int attnlayers_run(const char* kernel, const Argument* arguments, int count, ParallelFunction parallel,
                             char* message, int message_size);

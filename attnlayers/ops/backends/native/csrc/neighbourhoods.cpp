@@ -1,18 +1,44 @@
 #include "neighbourhoods.h"
 
+#include <stdexcept>
+
+namespace {
+
+void copy_positions(const Index* source, Index count, Index pixels, std::vector<Index>& target) {
+  target.assign(source, source + count);
+  for (const Index position : target) {
+    if (position < -1 || position >= pixels) throw std::out_of_range("a position of the groups is outside the map");
+  }
+}
+
+}  // namespace
+
 Neighbourhood::Neighbourhood(const Call& call)
     : overlapping(call.has("reach")),
       reach_(overlapping ? call.integer("reach") : 0),
-      order_(call.has("order") ? call.integers("order") : nullptr) {
-  const Index height = call.integer("height"), width = call.integer("width");
-  if (order_) {  // as if the sorted pixels were one long row
+      pixels_(call.integer("height") * call.integer("width")),
+      key_pixels_(call.has("key_pixels") ? call.integer("key_pixels") : pixels_),
+      order_(call.has("order") ? call.integers("order") : nullptr),
+      mask_(call.has("mask") ? call.flags("mask") : nullptr) {
+  if (call.has("queries")) {
+    lists_ = {call.integer("groups"), call.integer("queries_each"), call.integer("keys_each"), call.integers("queries"),
+              call.integers("keys")};
+    if (!call.has("rows")) return;
+    lists_.rows = call.integers("rows");
+    lists_.patterns = call.integers("patterns");
+  } else if (order_) {  // as if the sorted pixels were one long row
     rows_ = {1, 1, 0};
-    columns_ = {height * width, std::min(call.integer("group_size"), height * width), 0};
-    return;
+    columns_ = {pixels_, std::min(call.integer("group_size"), pixels_), 0};
+  } else {
+    const auto axis = [](Index length, Index size, Index shift) { return Axis{length, size, (size - shift) % size}; };
+    rows_ = axis(call.integer("height"), call.integer("tile_height"), call.integer("top"));
+    columns_ = axis(call.integer("width"), call.integer("tile_width"), call.integer("left"));
   }
-  const auto axis = [](Index length, Index size, Index shift) { return Axis{length, size, (size - shift) % size}; };
-  rows_ = axis(height, call.integer("tile_height"), call.integer("top"));
-  columns_ = axis(width, call.integer("tile_width"), call.integer("left"));
+}
+
+Index Neighbourhood::most_keys() const {
+  if (is_listed()) return lists_.keys_each;
+  return overlapping ? key_height() * key_width() : most_queries();
 }
 
 std::vector<Index> Neighbourhood::tile_widths() const {
@@ -24,22 +50,38 @@ std::vector<Index> Neighbourhood::tile_widths() const {
 }
 
 void Neighbourhood::fill(Index number, Group& group) const {
-  const Index tile = number % groups_per_sample(), tile_row = tile / columns_.count(),
-              tile_column = tile % columns_.count();
+  group.sample = number / groups_per_sample();
+  number %= groups_per_sample();
+  if (is_listed()) {
+    fill_from_lists(number, group);
+  } else if (order_) {
+    fill_from_order(number, group);
+  } else {
+    fill_from_grid(number, group);
+  }
+  leave_out_hidden_keys(group);
+}
+
+void Neighbourhood::fill_from_lists(Index number, Group& group) const {
+  copy_positions(lists_.queries + number * lists_.queries_each, lists_.queries_each, pixels_, group.queries);
+  copy_positions(lists_.keys + number * lists_.keys_each, lists_.keys_each, key_pixels_, group.keys);
+  while (!group.queries.empty() && group.queries.back() < 0) group.queries.pop_back();
+  if (has_rows()) group.rows = lists_.rows + lists_.patterns[number] * lists_.queries_each * lists_.keys_each;
+}
+
+void Neighbourhood::fill_from_order(Index run, Group& group) const {
+  const Index* order = order_ + group.sample * pixels_;
+  group.queries.assign(order + columns_.first(run), order + columns_.last(run));
+  group.keys = group.queries;
+  // The last run is filled up with the last pixels, in reverse.
+  for (Index back = pixels_ - 1; Index(group.keys.size()) < columns_.size; --back) group.keys.push_back(order[back]);
+}
+
+void Neighbourhood::fill_from_grid(Index tile, Group& group) const {
+  const Index tile_row = tile / columns_.count(), tile_column = tile % columns_.count();
   const Index top = rows_.first(tile_row), bottom = rows_.last(tile_row);
   const Index left = columns_.first(tile_column), right = columns_.last(tile_column);
-  group.sample = number / groups_per_sample();
   group.query_columns = group.key_columns = right - left;
-  if (order_) {
-    const Index* order = order_ + group.sample * columns_.length;
-    group.queries.assign(order + left, order + right);
-    group.keys = group.queries;
-    // The last run is filled up with the last pixels, in reverse.
-    for (Index back = columns_.length - 1; Index(group.keys.size()) < columns_.size; --back) {
-      group.keys.push_back(order[back]);
-    }
-    return;
-  }
   group.queries.clear();
   for (Index row = top; row < bottom; ++row) {
     for (Index column = left; column < right; ++column) group.queries.push_back(row * columns_.length + column);
@@ -48,35 +90,28 @@ void Neighbourhood::fill(Index number, Group& group) const {
     group.keys = group.queries;
     return;
   }
-  group.key_columns = key_side();
+  group.key_columns = key_width();
   group.keys.clear();
-  for (Index row = top - reach_; row < top - reach_ + key_side(); ++row) {
-    for (Index column = left - reach_; column < left - reach_ + key_side(); ++column) {
+  for (Index row = top - reach_; row < top - reach_ + key_height(); ++row) {
+    for (Index column = left - reach_; column < left - reach_ + key_width(); ++column) {
       const bool inside = row >= 0 && row < rows_.length && column >= 0 && column < columns_.length;
       group.keys.push_back(inside ? row * columns_.length + column : -1);
     }
   }
 }
 
-BiasTable::BiasTable(const Call& call, const std::string& name, const Neighbourhood& neighbourhood, Index heads)
-    : key_side_(neighbourhood.key_side()), side_(neighbourhood.query_side() + key_side_ - 1) {
-  if (!call.has(name)) return;
-  const float* table = call.floats(name);
-  for (const Index width : neighbourhood.tile_widths()) {
-    const Buffer& copy = copies_[width] = Buffer(heads, copy_size(width));
-    copy.clear();
-    for (Index head = 0; head < heads; ++head) {
-      for_each_value(width,
-                     [&](Index place, Index row) { copy.row(head)[place] = table[row * heads + head] * kLog2OfE; });
-    }
+void Neighbourhood::leave_out_hidden_keys(Group& group) const {
+  const bool* mask = mask_ ? mask_ + group.sample * key_pixels_ : nullptr;
+  const Index places = group.keys.size();
+  group.key_places.resize(places);
+  Index kept = 0;
+  for (Index place = 0; place < places; ++place) {
+    const Index position = group.keys[place];
+    const bool takes_part = position < 0 ? overlapping : !mask || mask[position];
+    group.keys[kept] = position;
+    group.key_places[kept] = place;
+    kept += takes_part;
   }
-}
-
-void BiasTable::find_keys(const Group& group, std::vector<Index>& offsets) const {
-  offsets.clear();
-  for (Index row = 0; offsets.size() < group.keys.size(); ++row) {
-    for (Index column = 0; column < group.key_columns; ++column) {
-      offsets.push_back((column * side_ + key_side_ - 1 - row) * group.query_columns);
-    }
-  }
+  group.keys.resize(kept);
+  group.key_places.resize(kept);
 }

@@ -8,15 +8,21 @@ Buffer::Buffer(Index rows, Index columns) : rows_(rows) {
   data = memory_.get() + 2 * kCacheLine - misalignment;
 }
 
+// The token of each lane, from `first` on, or null where there is none. Returns whether every lane has one.
+static inline bool find_tokens(Tokens tokens, Index first, Index count, float* (&found)[kLanes]) {
+  bool all_present = true;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const bool present = first + lane < count && tokens.position(first + lane) >= 0;
+    found[lane] = present ? tokens.token(first + lane) : nullptr;
+    all_present = all_present && present;
+  }
+  return all_present;
+}
+
 void load_tokens(Tokens tokens, Index count, Index channels, Panel panel) {
   for (Index first = 0; first < count; first += kLanes) {
-    const float* sources[kLanes];
-    bool all_present = true;
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const bool present = first + lane < count && tokens.position(first + lane) >= 0;
-      sources[lane] = present ? tokens.token(first + lane) : nullptr;
-      all_present = all_present && present;
-    }
+    float* sources[kLanes];
+    const bool all_present = find_tokens(tokens, first, count, sources);
     Index channel = 0;
     Floats square[kLanes];
     for (; all_present && channel + kLanes <= channels; channel += kLanes) {
@@ -38,12 +44,11 @@ void load_tokens(Tokens tokens, Index count, Index channels, Panel panel) {
 
 void store_tokens(Panel panel, Index count, Index channels, Tokens tokens) {
   for (Index first = 0; first < count; first += kLanes) {
-    const Index present = std::min<Index>(kLanes, count - first);
-    float* targets[kLanes] = {};
-    for (int lane = 0; lane < present; ++lane) targets[lane] = tokens.token(first + lane);
+    float* targets[kLanes];
+    const bool all_present = find_tokens(tokens, first, count, targets);
     Index channel = 0;
     Floats square[kLanes];
-    for (; present == kLanes && channel + kLanes <= channels; channel += kLanes) {
+    for (; all_present && channel + kLanes <= channels; channel += kLanes) {
       UNROLLED for (int row = 0; row < kLanes; ++row) square[row] = panel(channel + row, first);
       transpose(square);
       UNROLLED for (int lane = 0; lane < kLanes; ++lane) store(targets[lane] + channel, square[lane]);
@@ -52,7 +57,7 @@ void store_tokens(Panel panel, Index count, Index channels, Tokens tokens) {
       UNROLLED for (int row = 0; row < kLanes; ++row) square[row] = panel(std::min(channel + row, channels - 1), first);
       transpose(square);
       UNROLLED for (int lane = 0; lane < kLanes; ++lane) {
-        if (lane < present) store_at_most(targets[lane] + channel, square[lane], channels - channel);
+        if (targets[lane]) store_at_most(targets[lane] + channel, square[lane], channels - channel);
       }
     }
   }

@@ -40,7 +40,7 @@ class Buffer : public Panel {
 };
 
 // Some pixels of a channels-last map: those at `positions`, or else consecutive ones. A negative position is outside
-// the map, and reads as zero.
+// the map: it reads as zero, and is not written.
 struct Tokens {
   float* data = nullptr;
   Index step = 0;

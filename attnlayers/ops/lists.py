@@ -1,0 +1,191 @@
+"""Every neighbourhood as lists of positions. Each backend has one general path, which works on these.
+
+Nothing here branches on the size of a map, so one recorded graph serves every size.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .groups import Groups
+from .neighbourhoods import WHOLE, Categories, Neighbourhood, Overlapping, Sliding, Tiles, table_sides
+
+EMPTY = -1  # a place without a pixel, or the row of a forbidden pair
+
+
+class Lists(NamedTuple):
+    """G groups of M queries and K keys. For `Categories`, all but the rows have a batch axis first."""
+
+    queries: Tensor  # positions, (G, M)
+    keys: Tensor  # positions, (G, K)
+    places: Tensor  # for each pixel, its place among the G M queries, (H W,)
+    rows: Tensor | None = None  # of the bias table, (1, M, K) or (G, M, K); or one matrix for each pattern
+    patterns: Tensor | None = None  # which of the rows' matrices each group has, (G,)
+
+
+def as_lists(
+    neighbourhood: Neighbourhood, q: Tensor, k: Tensor, with_table: bool, *, by_pattern: bool = False
+) -> Lists:
+    """List the groups of a neighbourhood, for these (B, H, W, ...) maps.
+
+    There are ``rows`` if there is a table, or if pairs may be forbidden. With ``by_pattern``, groups that have the same
+    rows share one matrix. That depends on the indices' values, so it cannot be traced.
+    """
+    height, width = q.shape[1:3]
+    if isinstance(neighbourhood, Groups):
+        return _of_groups(neighbourhood, height * width)
+    if isinstance(neighbourhood, Categories):
+        return _of_categories(neighbourhood)
+    if neighbourhood == WHOLE:
+        queries, keys = (torch.arange(x.shape[1] * x.shape[2], device=q.device) for x in (q, k))
+        return Lists(queries[None], keys[None], queries)
+
+    vertical, horizontal = _axes(neighbourhood, height, width, q.device)
+    tiles = vertical.tile[:, None] * horizontal.queries.shape[0] + horizontal.tile
+    within = vertical.within[:, None] * horizontal.queries.shape[1] + horizontal.within
+    queries, keys = (
+        _product(vertical.queries, horizontal.queries, width),
+        _product(vertical.keys, horizontal.keys, width),
+    )
+    lists = Lists(queries, keys, (tiles * queries.shape[1] + within).flatten())
+    if not with_table and not isinstance(neighbourhood, Sliding):
+        return lists
+    vertical_rows, horizontal_rows, patterns = vertical.rows(), horizontal.rows(), None
+    if by_pattern and isinstance(neighbourhood, Sliding):
+        vertical_rows, vertical_pattern = vertical_rows.unique(dim=0, return_inverse=True)
+        horizontal_rows, horizontal_pattern = horizontal_rows.unique(dim=0, return_inverse=True)
+        patterns = (vertical_pattern[:, None] * len(horizontal_rows) + horizontal_pattern).flatten()
+    rows = _product(vertical_rows, horizontal_rows, table_sides(neighbourhood)[1])
+    return lists._replace(rows=rows, patterns=patterns)
+
+
+def gather(x: Tensor, positions: Tensor) -> Tensor:
+    """From (B, H, W, ...) to (B, G, places, ...). An empty place gets some other pixel's value."""
+    return _select(x.flatten(1, 2), positions.clamp_min(0).flatten(-2)).unflatten(1, positions.shape[-2:])
+
+
+def scatter(results: Tensor, lists: Lists, like: Tensor) -> Tensor:
+    """From (B, G, M, ...) to a map of the height and width of ``like``."""
+    return _select(results.flatten(1, 2), lists.places).unflatten(1, like.shape[1:3])
+
+
+def visible_keys(neighbourhood: Neighbourhood, lists: Lists, mask: Tensor | None) -> Tensor:
+    """Which keys take part, (B, G, K) or (1, G, K)."""
+    is_pixel = (lists.keys != EMPTY).reshape(-1, *lists.keys.shape[-2:])
+    visible = is_pixel if mask is None else is_pixel & gather(mask, lists.keys)
+    return visible | ~is_pixel if isinstance(neighbourhood, Overlapping) else visible
+
+
+def _select(tokens: Tensor, positions: Tensor) -> Tensor:
+    """Pick from (B, N, ...) at positions that are (P,) for all samples, or (B, P)."""
+    if positions.ndim == 1:
+        return tokens.index_select(1, positions)
+    starts = torch.arange(tokens.shape[0], device=tokens.device)[:, None] * tokens.shape[1]
+    return tokens.flatten(0, 1).index_select(0, (starts + positions).flatten()).unflatten(0, positions.shape)
+
+
+def _of_groups(groups: Groups, pixels: int) -> Lists:
+    positions = groups.queries.flatten()
+    numbers = torch.arange(positions.shape[0], device=positions.device)
+    places = positions.new_zeros(pixels + 1).scatter(0, positions + 1, numbers)[1:]  # the first takes the empty ones
+    rows = groups.rows[None] if groups.rows is not None and groups.rows.ndim == 2 else groups.rows
+    return Lists(groups.queries, groups.keys, places, rows)
+
+
+def _of_categories(categories: Categories) -> Lists:
+    tokens, size, order = categories.labels.shape[1], categories.size, categories.order()
+    starts = torch.arange(_count_runs(tokens, size), device=order.device)[:, None] * size
+    ranks = starts + torch.arange(size, device=order.device)
+    positions = order[:, torch.minimum(ranks, 2 * tokens - 1 - ranks).clamp_min(0)]
+    is_key = (ranks < tokens) | (starts > 0)  # a map smaller than one run is not filled up
+    return Lists(positions.where(ranks < tokens, EMPTY), positions.where(is_key, EMPTY), order.argsort(1))
+
+
+class _Axis:
+    """The tiles along one axis: those of the first lattice, then those of the second, and so on.
+
+    ``queries`` and ``keys`` are their pixels, (tiles, places). ``tile`` and ``within`` say where each pixel is a query.
+    """
+
+    def __init__(
+        self, length: int, device: torch.device, size: int | None, *, shift: int = 0, reach: int = 0, dilation: int = 1
+    ) -> None:
+        self.length, self.dilation = length, dilation
+        longest = (length + dilation - 1) // dilation
+        lead = 0 if size is None else -shift % size
+        count, size = (1, longest) if size is None else (_count_runs(longest + lead, size), size)
+        tiles, pixels = torch.arange(dilation * count, device=device)[:, None], torch.arange(length, device=device)
+        self.lattice, self.starts = tiles // count, tiles % count * size - lead
+        self.query_steps = self.starts + torch.arange(size, device=device)
+        self.key_steps = self.starts + torch.arange(-reach, size + reach, device=device)
+        steps = pixels // dilation + lead
+        self.tile, self.within = pixels % dilation * count + steps // size, steps % size
+
+    @property
+    def queries(self) -> Tensor:
+        return self._pixels(self.query_steps)
+
+    @property
+    def keys(self) -> Tensor:
+        return self._pixels(self.key_steps)
+
+    def rows(self) -> Tensor:
+        """The relative position of each query and key, from 0 on, (1, queries, keys)."""
+        return self.query_steps[:1, :, None] - self.key_steps[:1, None] + self.key_steps[0, -1] - self.starts[0, 0]
+
+    def _pixels(self, steps: Tensor) -> Tensor:
+        pixels = self.lattice + self.dilation * steps
+        return pixels.where((steps >= 0) & (pixels < self.length), EMPTY)
+
+
+class _SlidingAxis(_Axis):
+    """Tiles of queries, whose keys are all that their windows cover. The pairs outside a window are forbidden."""
+
+    def __init__(self, length: int, device: torch.device, window: Sliding) -> None:
+        self.size, radius = window.size, window.size // 2
+        # Small tiles have few forbidden pairs, but gather each key more often. A GPU needs 64 queries to be busy.
+        side = 4 if window.size <= 13 and device.type == "cpu" else 8
+        super().__init__(length, device, side, dilation=window.dilation)
+        lattice_length = (length - self.lattice + self.dilation - 1) // self.dilation
+        self.window_starts = torch.minimum(self.query_steps - radius, lattice_length - self.size).clamp_min(0)
+        self.key_steps = self.window_starts[:, :1] + torch.arange(side + 2 * radius, device=device)
+
+    def rows(self) -> Tensor:
+        """The relative position of each query and key, or EMPTY, (tiles, queries, keys)."""
+        in_window = self.key_steps[:, None] - self.window_starts[..., None]
+        is_allowed = (in_window >= 0) & (in_window < self.size) & (self.queries != EMPTY)[..., None]
+        return (self.query_steps[..., None] - self.key_steps[:, None] + self.size - 1).where(is_allowed, EMPTY)
+
+
+def _axes(grid: Tiles | Sliding | Overlapping, height: int, width: int, device: torch.device) -> list[_Axis]:
+    if isinstance(grid, Sliding):
+        return [_SlidingAxis(length, device, grid) for length in (height, width)]
+    if isinstance(grid, Overlapping):
+        return [_Axis(length, device, grid.size, reach=grid.reach) for length in (height, width)]
+    return [
+        _Axis(height, device, grid.height, shift=grid.top, dilation=grid.dilation),
+        _Axis(width, device, grid.width, shift=grid.left, dilation=grid.dilation),
+    ]
+
+
+def _product(vertical: Tensor, horizontal: Tensor, stride: int) -> Tensor:
+    """Combine each vertical index with each horizontal one, as ``vertical * stride + horizontal``.
+
+    Each axis of the result pairs the same axes of the two. An index is EMPTY if either of its parts is.
+    """
+    for axis in range(vertical.ndim):
+        vertical, horizontal = vertical.unsqueeze(2 * axis + 1), horizontal.unsqueeze(2 * axis)
+    product = (vertical * stride + horizontal).where((vertical != EMPTY) & (horizontal != EMPTY), EMPTY)
+    for axis in range(product.ndim // 2):
+        product = product.flatten(axis, axis + 1)
+    return product
+
+
+def _count_runs(length: Any, size: int) -> Any:
+    """How many runs of ``size`` cover ``length``.
+
+    A symbolic count is at least 2, since ``torch.export`` would need another graph for an axis of length 1.
+    """
+    count = (length + size - 1) // size
+    return torch.sym_max(count, 2) if isinstance(count, torch.SymInt) and size > 1 else count
