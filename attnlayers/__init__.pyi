@@ -17,13 +17,13 @@ from .imaging.upscaling.in_memory import upscale as upscale
 from .layers.additive import EAA as EAA
 from .layers.atd import ATDBlock as ATDBlock
 from .layers.atd import ATDLayer as ATDLayer
+from .layers.cab import CAB as CAB
 from .layers.cascade import CascadingBlock as CascadingBlock
 from .layers.cascade import EfficientResidualBlock as EfficientResidualBlock
 from .layers.cascade import ResidualBlock as ResidualBlock
 from .layers.dictionary import ACMSA as ACMSA
 from .layers.dictionary import ADR as ADR
 from .layers.dictionary import TDCA as TDCA
-from .layers.hat import CAB as CAB
 from .layers.hat import HAB as HAB
 from .layers.hat import OCAB as OCAB
 from .layers.hat import RHAG as RHAG
@@ -33,6 +33,8 @@ from .layers.mlaab import MLAAB as MLAAB
 from .layers.mlaw import MLAW as MLAW
 from .layers.shift import FEM as FEM
 from .layers.shift import ShiftConv as ShiftConv
+from .layers.slots import list_layers as list_layers
+from .layers.slots import register_layer as register_layer
 from .layers.tokens import TokenAdapter as TokenAdapter
 from .layers.window import OCA as OCA
 from .layers.window import WindowAttention as WindowAttention

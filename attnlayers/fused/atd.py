@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..layers.atd import ATDLayer, ConvFeedForward
+from ..layers.atd import ATDLayer
 from ..layers.dictionary import ACMSA, ADR, TDCA, check_dictionary
+from ..layers.feed_forward import ConvFeedForward
 from ..layers.layout import to_map, to_tokens
 from ..layers.norms import LayerNorm2d
 from ..layers.window import WindowAttention
@@ -61,18 +62,18 @@ class FusedATDLayer(Fused, ATDLayer):
         **dict.fromkeys(("qkv", "window.proj", "acmsa.proj", "feed_forward.fc1", "feed_forward.fc2"), (nn.Linear,)),
         **dict.fromkeys(("tdca.query", "tdca.key", "tdca.value"), (nn.Linear,)),
         **dict.fromkeys(("window.qkv", "acmsa.qkv"), (nn.Identity,)),
-        "norm": (LayerNorm2d,),
+        **dict.fromkeys(("norm", "feed_forward.norm"), (LayerNorm2d,)),
+        **dict.fromkeys(("feed_forward.act1", "feed_forward.act2"), (nn.GELU,)),
         "window": (WindowAttention,),
         "tdca": (TDCA,),
         "acmsa": (ACMSA,),
         "adr": (ADR,),
         "feed_forward": (ConvFeedForward,),
-        "feed_forward.norm": (nn.LayerNorm,),
         "feed_forward.depthwise": (nn.Conv2d,),
     }
 
     def forward(self, x: Tensor, dictionary: Tensor) -> tuple[Tensor, Tensor]:
-        settings = self._settings() if self.may_use_kernels(x) else None
+        settings = self._settings() if self.window_shares_qkv and self.may_use_kernels(x) else None
         others = [] if self.tdca is None else [dictionary, *self.parameters()]
         weights = None if settings is None else self.weights_for(x, self.dim, settings.shapes(), *others)
         if settings is None or weights is None:
@@ -87,7 +88,7 @@ class FusedATDLayer(Fused, ATDLayer):
         out, pooled = _layer(to_tokens(x, self.dim), keys, values, temperature, weights, list(settings), wants_bf16())
         return to_map(out).to(x.dtype), dictionary if self.adr is None else self.adr.blend(dictionary, pooled)
 
-    def _settings(self) -> Settings | None:
+    def _settings(self: Any) -> Settings | None:
         windows, feed_forward = self.window.windows, self.feed_forward
         window, kernel_size = windows.height or 1, feed_forward.depthwise.kernel_size[0]
         lacks_similarity = self.tdca is None and (self.acmsa is not None or self.adr is not None)

@@ -25,6 +25,7 @@ _FUSED_FORMS = {
 }
 # The 3x3 convolutions directly inside these are fused too, as are those directly inside our networks.
 _WITH_CONVOLUTIONS = {
+    "attnlayers.layers.cab.CAB",
     "attnlayers.layers.hat.RHAG",
     "attnlayers.layers.atd.ATDBlock",
     "attnlayers.layers.cascade.ResidualBlock",
@@ -39,7 +40,8 @@ def fuse(module: AnyModule) -> AnyModule:
     Each such block gets a subclass of its class, and nothing else changes. Results stay the same up to rounding, also
     after any later change of the module: a block takes the plain path for every call that its kernels cannot take.
     That is so if it has a hook or a replaced child, on a GPU, in another dtype than float32, under a tracer, and for
-    the gradients of HAT and ATD.
+    the gradients of HAT and ATD. Beside a replaced attention, `FEM` and the wide convolutions of `CAB` keep their
+    kernels.
 
     `upscale`, `evaluate` and the trainer use the kernels by themselves, and leave your model as it is.
 
@@ -86,7 +88,7 @@ def fused_view(module: AnyModule) -> AnyModule:
 def trains_natively(block: nn.Module) -> bool:
     """Whether one kernel can compute all of this block, forward and backward, so that compiling gains nothing."""
     fused = fused_view(block)
-    return isinstance(fused, FusedMLAAB) and fused.can_replace(fused) and fused.is_one_kernel()
+    return isinstance(fused, FusedMLAAB) and fused.is_one_kernel()
 
 
 def _fused_classes(module: nn.Module) -> dict[nn.Module, type[Fused]]:

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
-from timm.layers import Mlp, Sigmoid, SqueezeExcite
+from timm.layers import Sigmoid, SqueezeExcite
 from torch import Tensor, nn
 
 from .. import ops
+from ..layers.cab import CAB
 from ..layers.drop_path import DropPath
-from ..layers.hat import CAB, HAB, OCAB, FeedForward
+from ..layers.feed_forward import MLP, FeedForward
+from ..layers.hat import HAB, OCAB
 from ..layers.layout import to_map, to_tokens
 from ..layers.norms import LayerNorm2d
 from ..layers.window import OCA, WindowAttention
@@ -18,24 +20,24 @@ from ..ops.backends.native.arguments import Named, as_maps, dense, geometry, map
 from ..ops.backends.native.operators import register
 from ..ops.backends.native.softmax import pairs
 from . import buffers
-from .convolution import convolve
+from .convolution import FusedConv2d, convolve
 from .stock import Fused, Number, Shapes, linear_shapes, named_weights, norm_shapes, wants_bf16
 
 _PARTS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("norm", "feed_forward.norm"), (LayerNorm2d,)),
     **dict.fromkeys(("attention.qkv", "attention.proj"), (nn.Linear,)),
     **dict.fromkeys(("feed_forward.mlp.fc1", "feed_forward.mlp.fc2"), (nn.Conv2d,)),
-    **dict.fromkeys(("feed_forward.mlp.drop1", "feed_forward.mlp.drop2"), (nn.Dropout,)),
     "attention": (WindowAttention, OCA),
     "feed_forward": (FeedForward,),
-    "feed_forward.mlp": (Mlp,),
+    "feed_forward.mlp": (MLP,),
     "feed_forward.mlp.act": (nn.GELU,),
-    "feed_forward.mlp.norm": (nn.Identity,),
 }
 _HAB_PARTS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("drop_path", "feed_forward_drop_path"), (DropPath,)),
-    **dict.fromkeys(("cab.compress", "cab.expand", "cab.gate.fc1", "cab.gate.fc2"), (nn.Conv2d,)),
+    **dict.fromkeys(("cab.compress", "cab.expand"), (nn.Conv2d, FusedConv2d)),
+    **dict.fromkeys(("cab.gate.fc1", "cab.gate.fc2"), (nn.Conv2d,)),
     "cab": (CAB,),
+    "cab.act": (nn.GELU,),
     "cab.gate": (SqueezeExcite, nn.Identity),
     "cab.gate.bn": (nn.Identity,),
     "cab.gate.act": (nn.ReLU,),

@@ -20,7 +20,17 @@ from ..ops.backends.native import library
 from ..ops.backends.native.arguments import Named, as_maps, dense, maps, sizes
 from ..ops.backends.native.operators import obstacle, register
 from . import buffers
-from .stock import Fused, Number, Shapes, linear_shapes, named_weights, needs_gradient, norm_shapes, wants_bf16
+from .stock import (
+    Fused,
+    Number,
+    Shapes,
+    kernels_are_allowed,
+    linear_shapes,
+    named_weights,
+    needs_gradient,
+    norm_shapes,
+    wants_bf16,
+)
 
 _CACHE_LINE = 16  # floats; rows are padded to a multiple of this, which is whole vectors in every instruction set
 _STRIP_PIXELS = 128  # enough for efficient products, and few enough for the cache
@@ -58,7 +68,7 @@ class Settings(NamedTuple):
 
 
 class FusedMLAAB(Fused, MLAAB):
-    """The additive block is one kernel. In the softmax block, the kernel computes the FEM."""
+    """The additive block is one kernel. With any other attention, the kernel computes the FEM."""
 
     has_backward = True
     parts = {  # noqa: RUF012
@@ -67,16 +77,15 @@ class FusedMLAAB(Fused, MLAAB):
         **dict.fromkeys(("fem.expand.mix", "fem.reduce.mix", "attention.proj"), (nn.Linear,)),
         **dict.fromkeys(("attention.heads.query", "attention.heads.key", "attention.heads.qkv"), (nn.Linear,)),
         "fem": (FEM,),
+        "fem.act": (nn.GELU,),
         "attention": (MLAW,),
         "attention.heads": (AdditiveHeads, SoftmaxHeads),
     }
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.may_use_kernels(x):
-            return MLAAB.forward(self, x)
-        settings = self._settings()
-        weights = self.weights_for(x, self.dim, settings.shapes())
-        if weights is None:
+        settings = self._settings() if kernels_are_allowed(x) else None
+        weights = None if settings is None else self.weights_for(x, self.dim, settings.shapes())
+        if settings is None or weights is None:
             return MLAAB.forward(self, x)
         tokens = to_tokens(x, self.dim).float()
         out, _, _ = _forward(tokens, weights, list(settings), needs_gradient(x, *weights), wants_bf16())
@@ -85,12 +94,17 @@ class FusedMLAAB(Fused, MLAAB):
 
     def is_one_kernel(self) -> bool:
         """Whether the kernel can compute the whole block, with its weights where they are now."""
-        whole = self.attention is None or self._settings().heads > 0
+        settings = self._settings()
+        whole = settings is not None and (self.attention is None or settings.heads > 0)
         return whole and obstacle(self.parameters(), (torch.float32,)) is None
 
-    def _settings(self) -> Settings:
+    def _settings(self: Any) -> Settings | None:
+        """The settings of as much of the block as is stock, or None if not even its first half is."""
+        changed = {name.partition(".")[0] for name in self.changed_parts(self)}
+        if changed - {"norm2", "attention"}:
+            return None
         fem = Settings(self.dim, self.fem.reduce.dim, self.norm1.eps)
-        if self.attention is None or not isinstance(self.attention.heads, AdditiveHeads):
+        if changed or self.attention is None or not isinstance(self.attention.heads, AdditiveHeads):
             return fem
         rows, columns, windows = self.attention.head_split
         window = self.attention.window_size
@@ -105,7 +119,7 @@ class FusedMLAAB(Fused, MLAAB):
 def _plain(settings: Settings, tokens: Tensor, *weights: Tensor) -> Tensor:
     """Compute the kernel's result in plain PyTorch, by a block that is given these weights."""
     split = (settings.row_heads, settings.column_heads, settings.window_heads)
-    block = MLAAB(
+    block: Any = MLAAB(
         settings.channels,
         window_size=settings.window,
         kernel="additive" if settings.heads else "none",

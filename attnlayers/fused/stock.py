@@ -1,6 +1,6 @@
 """What all fused blocks share. A *stock* block is one that is still as its constructor built it, without hooks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -27,10 +27,14 @@ class Fused(nn.Module):
     @classmethod
     def can_replace(cls, block: Any) -> bool:
         """Whether the block has no hooks, and only the stock parts."""
+        return not any(cls.changed_parts(block))
+
+    @classmethod
+    def changed_parts(cls, block: nn.Module) -> Iterator[str]:
+        """The names of the parts that have a hook or are not stock. The block itself is ``"."``."""
         for name, part in block.named_modules(remove_duplicate=False):
             if is_watched(part) or (name and not (type(part) in cls.parts.get(name, ()) and is_ordinary(part))):
-                return False
-        return True
+                yield name or "."
 
     def weights_for(self, x: Tensor, channels: int, shapes: Shapes, *others: Tensor) -> list[Tensor] | None:
         """The parameters of these names and shapes, or None if the kernels cannot take this call."""
@@ -49,7 +53,7 @@ class Fused(nn.Module):
 
     def may_use_kernels(self, x: Tensor) -> bool:
         """The checks that must pass before the block's settings can be read from its parts."""
-        return is_unobserved(x) and forced_backend() in (None, "native") and self.can_replace(self)
+        return kernels_are_allowed(x) and self.can_replace(self)
 
 
 def stock_class(module: nn.Module) -> type:
@@ -62,6 +66,10 @@ def is_unobserved(x: Tensor) -> bool:
     return isinstance(x, Tensor) and not is_recording() and x.is_cpu and not may_have_global_hooks()
 
 
+def kernels_are_allowed(x: Tensor) -> bool:
+    return is_unobserved(x) and forced_backend() in (None, "native")
+
+
 def is_watched(module: nn.Module) -> bool:
     """Whether it has a hook, or a ``forward`` of its own."""
     return may_have_hooks(module) or "forward" in module.__dict__
@@ -72,9 +80,7 @@ def is_ordinary(part: nn.Module) -> bool:
     if isinstance(part, nn.Conv2d):
         keeps_size = part.padding == tuple(side // 2 for side in part.kernel_size)
         return keeps_size and part.stride == part.dilation == (1, 1) and part.padding_mode == "zeros"
-    if isinstance(part, nn.GELU):
-        return part.approximate == "none"
-    return not isinstance(part, nn.Dropout) or part.p == 0
+    return not isinstance(part, nn.GELU) or part.approximate == "none"
 
 
 def needs_gradient(*tensors: Tensor) -> bool:

@@ -1,43 +1,19 @@
 """The layer and the block of the adaptive token dictionary network."""
 
+from functools import partial
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..checks import check_flags, check_int, hidden_width
+from ..checks import check_flags, check_int
 from .dictionary import ACMSA, ADR, TDCA
 from .factory import Device, Factory, conv3x3, init_normal, init_transformer
+from .feed_forward import ConvFeedForward, build_feed_forward
 from .layout import channels_last, to_map, to_tokens
 from .norms import LayerNorm2d
+from .slots import Slot, build_part
 from .stack import Stack
-from .window import WindowAttention
-
-
-class ConvFeedForward(nn.Module):
-    """``h = GELU(fc1(LN(x)));  y = fc2(h + GELU(depthwise(h)))``."""
-
-    def __init__(self, dim: int, mlp_ratio: float, kernel_size: int, factory: Factory) -> None:
-        super().__init__()
-        check_int("kernel_size", kernel_size)
-        if kernel_size % 2 == 0:
-            raise ValueError(f"kernel_size={kernel_size} must be odd; use {kernel_size - 1} or {kernel_size + 1}")
-        hidden = hidden_width(dim, mlp_ratio)
-        self.dim, self.hidden = dim, hidden
-        self.norm = nn.LayerNorm(dim, **factory)
-        self.fc1 = nn.Linear(dim, hidden, **factory)
-        self.depthwise = nn.Conv2d(hidden, hidden, kernel_size, padding=kernel_size // 2, groups=hidden, **factory)
-        self.fc2 = nn.Linear(hidden, dim, **factory)
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        """Initialise the parameters again."""
-        init_transformer(self.fc1, self.fc2)
-
-    def forward(self, x: Tensor) -> Tensor:
-        """Map (B, C, H, W) to the same shape, without a residual."""
-        h = F.gelu(self.fc1(self.norm(to_tokens(x, self.dim))))
-        local = to_tokens(self.depthwise(to_map(h)), self.hidden)
-        return to_map(self.fc2(h + F.gelu(local)))
+from .window import WindowAttention, default_heads
 
 
 class ATDLayer(nn.Module):
@@ -72,6 +48,10 @@ class ATDLayer(nn.Module):
         use_tdca: If False, there is no dictionary, and so no TDCA, ADR or AC-MSA. This is an ablation.
         use_adr: If False, the dictionary is not refined. This is an ablation.
         use_acmsa: If False, there is no category attention. This is an ablation.
+        attn_layer: Replaces the window attention, and gets the normalised map. See `register_layer`.
+        norm_layer: Replaces each LayerNorm.
+        act_layer: Replaces each GELU.
+        mlp_layer: Replaces the convolutional MLP, with its ``mlp_ratio``, ``kernel_size`` and activations.
         device: The device to create the parameters on.
         dtype: The dtype of the parameters.
 
@@ -99,27 +79,40 @@ class ATDLayer(nn.Module):
         use_tdca: bool = True,
         use_adr: bool = True,
         use_acmsa: bool = True,
+        attn_layer: Slot = None,
+        norm_layer: Slot = None,
+        act_layer: Slot = None,
+        mlp_layer: Slot = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         check_int("dim", dim)
-        check_flags(use_tdca=use_tdca, use_adr=use_adr, use_acmsa=use_acmsa)
+        check_flags(shift=shift, use_tdca=use_tdca, use_adr=use_adr, use_acmsa=use_acmsa)
         factory = Factory(device=device, dtype=dtype)
-        shared: dict = {"num_heads": num_heads, "projected": True, **factory}
-        self.dim = dim
-        self.norm = LayerNorm2d(dim, **factory)
-        self.qkv = nn.Linear(dim, 3 * dim, **factory)
-        self.window = WindowAttention(dim, window_size=window_size, shift=shift, **shared)
+        offered = {"num_heads": default_heads(dim, num_heads), "window_size": window_size, "shift": shift, **factory}
+        use_acmsa = use_tdca and use_acmsa
+        self.dim, self.window_shares_qkv = dim, attn_layer is None
+        self.norm = build_part("norm_layer", norm_layer, LayerNorm2d, dim, offered)
+        self.qkv = nn.Linear(dim, 3 * dim, **factory) if self.window_shares_qkv or use_acmsa else None
+        self.window = build_part("attn_layer", attn_layer, partial(WindowAttention, projected=True), dim, offered)
         self.tdca = TDCA(dim, num_tokens=num_tokens, reduced_dim=reduced_dim, **factory) if use_tdca else None
-        self.acmsa = ACMSA(dim, category_size=category_size, **shared) if use_tdca and use_acmsa else None
-        self.feed_forward = ConvFeedForward(dim, mlp_ratio, kernel_size, factory)
+        self.acmsa: ACMSA | None = None
+        if use_acmsa:
+            self.acmsa = ACMSA(dim, num_heads=num_heads, category_size=category_size, projected=True, **factory)
+        self.feed_forward: nn.Module
+        if mlp_layer is None:
+            norm = build_part("norm_layer", norm_layer, LayerNorm2d, dim, offered)
+            self.feed_forward = ConvFeedForward(norm, dim, mlp_ratio, kernel_size, act_layer, factory)
+        else:
+            self.feed_forward = build_feed_forward(dim, mlp_ratio, norm_layer, act_layer, mlp_layer, offered)
         self.adr = ADR(dim, num_tokens=num_tokens, **factory) if use_tdca and use_adr else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Initialise the parameters again."""
-        init_transformer(self.qkv)
+        if self.qkv is not None:
+            init_transformer(self.qkv)
 
     def forward(self, x: Tensor, dictionary: Tensor) -> tuple[Tensor, Tensor]:
         """Apply the three attentions and the MLP, and refine the dictionary.
@@ -140,8 +133,8 @@ class ATDLayer(nn.Module):
 
     def _attend(self, x: Tensor, dictionary: Tensor) -> tuple[Tensor, Tensor | None]:
         n, similarity = self.norm(x), None
-        qkv = to_map(self.qkv(to_tokens(n, self.dim)))
-        x = x + self.window(qkv)
+        qkv = None if self.qkv is None else to_map(self.qkv(to_tokens(n, self.dim)))
+        x = x + self.window(qkv if self.window_shares_qkv else n)
         if self.tdca is not None:
             retrieved, similarity = self.tdca(n, dictionary)
             x = x + retrieved
@@ -189,6 +182,10 @@ class ATDBlock(nn.Module):
         use_tdca: If False, there is no dictionary, and so no TDCA, ADR or AC-MSA. This is an ablation.
         use_adr: If False, the dictionary is not refined. This is an ablation.
         use_acmsa: If False, there is no category attention. This is an ablation.
+        attn_layer: Replaces the window attention, and gets the normalised map. See `register_layer`.
+        norm_layer: Replaces each LayerNorm.
+        act_layer: Replaces each GELU.
+        mlp_layer: Replaces the convolutional MLP, with its ``mlp_ratio``, ``kernel_size`` and activations.
         device: The device to create the parameters on.
         dtype: The dtype of the parameters.
 
@@ -216,6 +213,10 @@ class ATDBlock(nn.Module):
         use_tdca: bool = True,
         use_adr: bool = True,
         use_acmsa: bool = True,
+        attn_layer: Slot = None,
+        norm_layer: Slot = None,
+        act_layer: Slot = None,
+        mlp_layer: Slot = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -238,6 +239,10 @@ class ATDBlock(nn.Module):
                 use_tdca=use_tdca,
                 use_adr=use_adr and index < depth - 1,
                 use_acmsa=use_acmsa,
+                attn_layer=attn_layer,
+                norm_layer=norm_layer,
+                act_layer=act_layer,
+                mlp_layer=mlp_layer,
                 **factory,
             )
             for index in range(depth)

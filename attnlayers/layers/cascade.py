@@ -1,14 +1,12 @@
 """CARN's residual blocks, and the cascade that joins any blocks."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
-
 import torch
 from torch import Tensor, nn
 
 from ..checks import check_divides, check_flags, check_int
 from .factory import Device, Factory, conv3x3
 from .layout import channels_last
+from .slots import Builder, Slot, build_activation, build_part
 from .stack import Stack
 
 
@@ -27,6 +25,7 @@ class ResidualBlock(nn.Module):
 
     Args:
         dim: The number of channels, C.
+        act_layer: Replaces each ReLU. See `register_layer`.
         device: The device to create the parameters on.
         dtype: The dtype of the parameters.
 
@@ -38,13 +37,17 @@ class ResidualBlock(nn.Module):
         torch.Size([1, 64, 5, 7])
     """
 
-    def __init__(self, dim: int, *, device: Device = None, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, dim: int, *, act_layer: Slot = None, device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
         super().__init__()
         check_int("dim", dim)
         factory = Factory(device=device, dtype=dtype)
         self.dim = dim
         self.conv1 = conv3x3(dim, dim, factory)
+        self.act1 = build_activation(act_layer, nn.ReLU, factory)
         self.conv2 = conv3x3(dim, dim, factory)
+        self.act2 = build_activation(act_layer, nn.ReLU, factory)
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply the two convolutions.
@@ -59,7 +62,7 @@ class ResidualBlock(nn.Module):
             ValueError: If ``x`` does not have four axes and ``dim`` channels.
         """
         x = channels_last(x, self.dim)
-        return (x + self.conv2(self.conv1(x).relu())).relu()
+        return self.act2(x + self.conv2(self.act1(self.conv1(x))))
 
 
 class EfficientResidualBlock(nn.Module):
@@ -78,6 +81,7 @@ class EfficientResidualBlock(nn.Module):
     Args:
         dim: The number of channels, C.
         groups: The number of groups in the 3x3 convolutions. It must divide ``dim``.
+        act_layer: Replaces each ReLU. See `register_layer`.
         device: The device to create the parameters on.
         dtype: The dtype of the parameters.
 
@@ -89,15 +93,26 @@ class EfficientResidualBlock(nn.Module):
         torch.Size([1, 64, 5, 7])
     """
 
-    def __init__(self, dim: int, *, groups: int = 4, device: Device = None, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self,
+        dim: int,
+        *,
+        groups: int = 4,
+        act_layer: Slot = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__()
         check_int("dim", dim)
         check_divides("groups", groups, dim)
         factory = Factory(device=device, dtype=dtype)
         self.dim = dim
         self.conv1 = conv3x3(dim, dim, factory, groups)
+        self.act1 = build_activation(act_layer, nn.ReLU, factory)
         self.conv2 = conv3x3(dim, dim, factory, groups)
+        self.act2 = build_activation(act_layer, nn.ReLU, factory)
         self.conv3 = nn.Conv2d(dim, dim, 1, **factory)
+        self.act3 = build_activation(act_layer, nn.ReLU, factory)
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply the three convolutions.
@@ -112,7 +127,7 @@ class EfficientResidualBlock(nn.Module):
             ValueError: If ``x`` does not have four axes and ``dim`` channels.
         """
         x = channels_last(x, self.dim)
-        return (x + self.conv3(self.conv2(self.conv1(x).relu()).relu())).relu()
+        return self.act3(x + self.conv3(self.act2(self.conv2(self.act1(self.conv1(x))))))
 
 
 class CascadingBlock(nn.Module):
@@ -131,11 +146,12 @@ class CascadingBlock(nn.Module):
 
     Args:
         dim: The number of channels, C.
-        unit: A function that builds a unit from ``dim``: any layer's class, or for example ``lambda dim: HAB(dim,
-            window_size=8)``.
+        unit: What builds a unit from ``dim``: any layer's class or registered name, or for example ``lambda dim:
+            HAB(dim, window_size=8)``.
         depth: The number of steps, n.
         shared: Whether one unit serves all steps, as in CARN-M.
         cascade: If False, the units are simply chained, without fusions. This is an ablation.
+        act_layer: Replaces each ReLU, also in units that take an ``act_layer``. See `register_layer`.
         device: The device to create the parameters on.
         dtype: The dtype of the parameters.
 
@@ -151,10 +167,11 @@ class CascadingBlock(nn.Module):
         self,
         dim: int,
         *,
-        unit: Callable[[int], nn.Module] = ResidualBlock,
+        unit: str | Builder = ResidualBlock,
         depth: int = 3,
         shared: bool = False,
         cascade: bool = True,
+        act_layer: Slot = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -162,14 +179,13 @@ class CascadingBlock(nn.Module):
         check_int("dim", dim)
         check_int("depth", depth)
         check_flags(shared=shared, cascade=cascade)
-        if isinstance(unit, nn.Module) or not callable(unit):
-            raise ValueError("unit must build a layer from its width: pass a class such as HAB, or a function")
+        factory = Factory(device=device, dtype=dtype)
+        offered = {**factory} if act_layer is None else {"act_layer": act_layer, **factory}
+        steps = range(depth if cascade else 0)
         self.dim, self.depth = dim, depth
-        with nullcontext() if device is None else torch.device(device):
-            self.units = Stack(unit(dim) for _ in range(1 if shared else depth)).to(device=device, dtype=dtype)
-        self.fusions = nn.ModuleList(
-            nn.Conv2d((step + 2) * dim, dim, 1, device=device, dtype=dtype) for step in range(depth if cascade else 0)
-        )
+        self.units = Stack(build_part("unit", unit, ResidualBlock, dim, offered) for _ in range(1 if shared else depth))
+        self.fusions = nn.ModuleList(nn.Conv2d((step + 2) * dim, dim, 1, **factory) for step in steps)
+        self.after_fusions = nn.ModuleList(build_activation(act_layer, nn.ReLU, factory) for _ in steps)
 
     def forward(self, x: Tensor) -> Tensor:
         """Run the cascade.
@@ -189,5 +205,5 @@ class CascadingBlock(nn.Module):
             x = self.units.call(self.units[step % len(self.units)], x)
             if self.fusions:
                 outputs.append(x)
-                x = self.fusions[step](torch.cat(outputs, 1)).relu()
+                x = self.after_fusions[step](self.fusions[step](torch.cat(outputs, 1)))
         return x

@@ -1,114 +1,21 @@
 """The blocks of the hybrid attention transformer."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
-import torch.nn.functional as F
-from timm.layers import Mlp, SqueezeExcite
 from torch import Tensor, nn
 
-from ..checks import check_flags, check_int, check_number, floor, hidden_width
+from ..checks import check_flags, check_int, check_number
+from .cab import CAB
 from .drop_path import DropPath
-from .factory import Device, Factory, conv3x3, init_transformer
+from .factory import Device, Factory, conv3x3
+from .feed_forward import build_feed_forward
 from .layout import channels_last
 from .norms import LayerNorm2d
+from .slots import Slot, build_part
 from .stack import Stack
-from .window import OCA, WindowAttention
-
-
-class FeedForward(nn.Module):
-    """``MLP(LN(x))``."""
-
-    def __init__(self, dim: int, mlp_ratio: float, factory: Factory) -> None:
-        super().__init__()
-        self.norm = LayerNorm2d(dim, **factory)
-        self.mlp = Mlp(dim, hidden_width(dim, mlp_ratio), use_conv=True, **factory)
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        """Initialise the parameters again."""
-        init_transformer(self.mlp)
-
-    def forward(self, x: Tensor) -> Tensor:
-        """Map (B, C, H, W) to the same shape, without a residual."""
-        return self.mlp(self.norm(x))
-
-
-class CAB(nn.Module):
-    """The channel attention block: two convolutions, gated by their result's global mean.
-
-    Paper: Activating More Pixels in Image Super-Resolution Transformer (arXiv 2205.04437).
-
-    Equation: ``h = conv3x3(GELU(conv3x3(x)));  y = h * sigmoid(W2 ReLU(W1 mean(h)))``.
-
-    Shapes: (B, C, H, W) to the same.
-
-    Cost: ``18 H W C (C // compress_ratio)`` multiply-adds, and ``2 C (C // squeeze_factor)`` for the gate.
-
-    Residual: none.
-
-    Args:
-        dim: The number of channels, C.
-        compress_ratio: ``dim`` divided by the width between the two convolutions of the channel attention block.
-        squeeze_factor: ``dim`` divided by the hidden width of the channel gate. If None, it is 30, but the gate gets at
-            least 6 channels, since a narrower ReLU is often dead from the start.
-        use_gate: If False, the channel attention block has no gate. This is an ablation.
-        device: The device to create the parameters on.
-        dtype: The dtype of the parameters.
-
-    Raises:
-        ValueError: If a setting is not valid. The message names valid values.
-
-    Examples:
-        >>> CAB(64)(torch.randn(1, 64, 5, 7)).shape
-        torch.Size([1, 64, 5, 7])
-    """
-
-    def __init__(
-        self,
-        dim: int,
-        *,
-        compress_ratio: float = 3,
-        squeeze_factor: float | None = None,
-        use_gate: bool = True,
-        device: Device = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__()
-        check_int("dim", dim)
-        check_flags(use_gate=use_gate)
-        factory = Factory(device=device, dtype=dtype)
-        hidden = _narrowed(dim, "compress_ratio", compress_ratio)
-        squeezed = max(dim // 30, 6) if squeeze_factor is None else _narrowed(dim, "squeeze_factor", squeeze_factor)
-        self.dim = dim
-        self.compress = conv3x3(dim, hidden, factory)
-        self.expand = conv3x3(hidden, dim, factory)
-        self.gate = _gate(dim, squeezed, factory) if use_gate else nn.Identity()
-
-    def forward(self, x: Tensor) -> Tensor:
-        """Apply the two convolutions and the channel gate.
-
-        Args:
-            x: A feature map, (B, C, H, W).
-
-        Returns:
-            A map of the same shape, without a residual.
-
-        Raises:
-            ValueError: If ``x`` does not have four axes and ``dim`` channels.
-        """
-        return self.gate(self.expand(F.gelu(self.compress(channels_last(x, self.dim)))))
-
-
-def _gate(dim: int, squeezed: int, factory: Factory) -> nn.Module:
-    gate = SqueezeExcite(dim, rd_channels=squeezed, **factory)
-    gate.act = nn.ReLU()  # timm's own overwrites its input, which a hook may have kept
-    return gate
-
-
-def _narrowed(dim: int, name: str, ratio: float) -> int:
-    check_number(name, ratio, 1 / 16)
-    return max(1, floor(dim / ratio))
+from .window import OCA, WindowAttention, default_heads
 
 
 class HAB(nn.Module):
@@ -139,6 +46,10 @@ class HAB(nn.Module):
         use_gate: If False, the channel attention block has no gate. This is an ablation.
         drop_path: The stochastic depth rate: the probability that, in training, a sample skips the attention. The MLP
             is skipped with the same probability.
+        attn_layer: Replaces the window attention. See `register_layer`.
+        norm_layer: Replaces each LayerNorm.
+        act_layer: Replaces each GELU.
+        mlp_layer: Replaces the MLP, with its ``mlp_ratio`` and its activation.
         device: The device to create the parameters on.
         dtype: The dtype of the parameters.
 
@@ -164,6 +75,10 @@ class HAB(nn.Module):
         use_cab: bool = True,
         use_gate: bool = True,
         drop_path: float = 0.0,
+        attn_layer: Slot = None,
+        norm_layer: Slot = None,
+        act_layer: Slot = None,
+        mlp_layer: Slot = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -171,11 +86,12 @@ class HAB(nn.Module):
         check_int("dim", dim)
         check_number("cab_weight", cab_weight)
         check_number("drop_path", drop_path, 0, 1)
-        check_flags(use_cab=use_cab)
+        check_flags(shift=shift, use_cab=use_cab)
         factory = Factory(device=device, dtype=dtype)
+        offered = {"num_heads": default_heads(dim, num_heads), "window_size": window_size, "shift": shift, **factory}
         self.dim = dim
-        self.norm = LayerNorm2d(dim, **factory)
-        self.attention = WindowAttention(dim, num_heads=num_heads, window_size=window_size, shift=shift, **factory)
+        self.norm = build_part("norm_layer", norm_layer, LayerNorm2d, dim, offered)
+        self.attention = build_part("attn_layer", attn_layer, WindowAttention, dim, offered)
         self.cab: CAB | None = None
         if use_cab:
             self.cab = CAB(
@@ -183,10 +99,11 @@ class HAB(nn.Module):
                 compress_ratio=compress_ratio,
                 squeeze_factor=squeeze_factor,
                 use_gate=use_gate,
+                act_layer=act_layer,
                 **factory,
             )
         self.cab_weight = cab_weight
-        self.feed_forward = FeedForward(dim, mlp_ratio, factory)
+        self.feed_forward = build_feed_forward(dim, mlp_ratio, norm_layer, act_layer, mlp_layer, offered)
         self.drop_path = DropPath(drop_path)
         self.feed_forward_drop_path = DropPath(drop_path)
 
@@ -231,6 +148,10 @@ class OCAB(nn.Module):
         overlap_ratio: How much wider the window of keys is than the window of queries, as a fraction of
             ``window_size``. The extra width must be an even number of pixels.
         mlp_ratio: The hidden width of the MLP, as a multiple of ``dim``.
+        attn_layer: Replaces the overlapping cross-attention. See `register_layer`.
+        norm_layer: Replaces each LayerNorm.
+        act_layer: Replaces each GELU.
+        mlp_layer: Replaces the MLP, with its ``mlp_ratio`` and its activation.
         device: The device to create the parameters on.
         dtype: The dtype of the parameters.
 
@@ -250,16 +171,21 @@ class OCAB(nn.Module):
         window_size: int = 16,
         overlap_ratio: float = 0.5,
         mlp_ratio: float = 2.0,
+        attn_layer: Slot = None,
+        norm_layer: Slot = None,
+        act_layer: Slot = None,
+        mlp_layer: Slot = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         check_int("dim", dim)
         factory = Factory(device=device, dtype=dtype)
+        offered = {"num_heads": default_heads(dim, num_heads), "window_size": window_size, **factory}
         self.dim = dim
-        self.norm = LayerNorm2d(dim, **factory)
-        self.attention = OCA(dim, num_heads=num_heads, window_size=window_size, overlap_ratio=overlap_ratio, **factory)
-        self.feed_forward = FeedForward(dim, mlp_ratio, factory)
+        self.norm = build_part("norm_layer", norm_layer, LayerNorm2d, dim, offered)
+        self.attention = build_part("attn_layer", attn_layer, partial(OCA, overlap_ratio=overlap_ratio), dim, offered)
+        self.feed_forward = build_feed_forward(dim, mlp_ratio, norm_layer, act_layer, mlp_layer, offered)
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply overlapping cross-attention, and then the MLP.
@@ -309,6 +235,10 @@ class RHAG(nn.Module):
         use_gate: If False, the channel attention block has no gate. This is an ablation.
         use_ocab: If False, a group has no overlapping cross-attention block. This is an ablation.
         drop_path: The stochastic depth rate: one for all HABs, or a list with one for each.
+        attn_layer: Replaces the window attention of each HAB. The OCAB keeps its own. See `register_layer`.
+        norm_layer: Replaces each LayerNorm.
+        act_layer: Replaces each GELU.
+        mlp_layer: Replaces the MLP, with its ``mlp_ratio`` and its activation.
         device: The device to create the parameters on.
         dtype: The dtype of the parameters.
 
@@ -337,6 +267,10 @@ class RHAG(nn.Module):
         use_gate: bool = True,
         use_ocab: bool = True,
         drop_path: float | Sequence[float] = 0.0,
+        attn_layer: Slot = None,
+        norm_layer: Slot = None,
+        act_layer: Slot = None,
+        mlp_layer: Slot = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -348,6 +282,7 @@ class RHAG(nn.Module):
             raise ValueError(f"drop_path must be one rate or {depth}, not {len(rates)}")
         factory = Factory(device=device, dtype=dtype)
         both: dict = {"num_heads": num_heads, "window_size": window_size, "mlp_ratio": mlp_ratio, **factory}
+        both |= {"norm_layer": norm_layer, "act_layer": act_layer, "mlp_layer": mlp_layer}
         self.dim = dim
         self.blocks = Stack(
             HAB(
@@ -359,6 +294,7 @@ class RHAG(nn.Module):
                 use_cab=use_cab,
                 use_gate=use_gate,
                 drop_path=rate,
+                attn_layer=attn_layer,
                 **both,
             )
             for index, rate in enumerate(rates)

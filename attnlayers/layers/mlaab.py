@@ -1,17 +1,26 @@
 """MLAAN's block."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from ..checks import check_choice, check_int
+from ..checks import check_choice, check_int, resolve_heads
 from .factory import Device, Factory
 from .layout import channels_last
-from .mlaw import HEAD_TYPES, MLAW
+from .mlaw import HEAD_TYPES, MLAW, split_heads
 from .norms import LayerNorm2d
 from .shift import FEM
+from .slots import Slot, build_part
+
+
+def count_heads(dim: int, num_heads: int | None, head_split: Sequence[int] | None, attn_layer: Slot) -> int:
+    """The block's number of heads. Only `MLAW` needs a multiple of 4, but a replacement gets the same default."""
+    if attn_layer is not None and head_split is None and (num_heads is not None or dim % 4):
+        return resolve_heads(dim, num_heads, usual=8)
+    return sum(split_heads(dim, num_heads, head_split))
 
 
 class MLAAB(nn.Module):
@@ -37,6 +46,10 @@ class MLAAB(nn.Module):
         head_split: The numbers of heads for (rows, columns, windows). The default is a quarter, a quarter and half of
             ``num_heads``.
         mlp_ratio: The hidden width of the feature extraction module, as a multiple of ``dim``.
+        attn_layer: Replaces `MLAW`, with its ``kernel`` and ``head_split``. See `register_layer`.
+        norm_layer: Replaces each LayerNorm.
+        act_layer: Replaces each GELU.
+        mlp_layer: Replaces `FEM`, with its ``mlp_ratio`` and its activation.
         device: The device to create the parameters on.
         dtype: The dtype of the parameters.
 
@@ -57,6 +70,10 @@ class MLAAB(nn.Module):
         kernel: Literal["softmax", "additive", "none"] = "softmax",
         head_split: Sequence[int] | None = None,
         mlp_ratio: float = 2.0,
+        attn_layer: Slot = None,
+        norm_layer: Slot = None,
+        act_layer: Slot = None,
+        mlp_layer: Slot = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -65,20 +82,20 @@ class MLAAB(nn.Module):
         check_int("window_size", window_size)
         check_choice("kernel", kernel, [*HEAD_TYPES, "none"])
         factory = Factory(device=device, dtype=dtype)
-        self.dim = dim
-        self.norm1 = LayerNorm2d(dim, **factory)
-        self.fem = FEM(dim, mlp_ratio=mlp_ratio, **factory)
-        self.attention: MLAW | None = None
+        if kernel == "none" and attn_layer is not None:
+            raise ValueError("kernel='none' removes the attention that attn_layer replaces; leave out one of them")
+        offered: dict = {"window_size": window_size, **factory}
         if kernel != "none":
-            self.norm2 = LayerNorm2d(dim, **factory)
-            self.attention = MLAW(
-                dim,
-                num_heads=num_heads,
-                window_size=window_size,
-                kernel=kernel,
-                head_split=head_split,
-                **factory,
-            )
+            offered["num_heads"] = count_heads(dim, num_heads, head_split, attn_layer)
+        self.dim = dim
+        self.norm1 = build_part("norm_layer", norm_layer, LayerNorm2d, dim, offered)
+        fem = partial(FEM, mlp_ratio=mlp_ratio, act_layer=act_layer)
+        self.fem = build_part("mlp_layer", mlp_layer, fem, dim, offered)
+        self.attention: nn.Module | None = None
+        if kernel != "none":
+            self.norm2 = build_part("norm_layer", norm_layer, LayerNorm2d, dim, offered)
+            mlaw = partial(MLAW, kernel=kernel, head_split=head_split)
+            self.attention = build_part("attn_layer", attn_layer, mlaw, dim, offered)
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply the feature extraction module, and then the attention.

@@ -1,13 +1,13 @@
 """The shift convolution, and MLAAN's feature extraction module."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
 from ..checks import check_int, hidden_width
-from .factory import Device
+from .factory import Device, Factory
 from .layout import to_map, to_tokens
+from .slots import Slot, build_activation
 
 
 class ShiftConv(nn.Module):
@@ -79,6 +79,7 @@ class FEM(nn.Module):
     Args:
         dim: The number of channels, C.
         mlp_ratio: The hidden width, as a multiple of ``dim``. The paper gives none, so 2 is our choice.
+        act_layer: Replaces the GELU. See `register_layer`.
         device: The device to create the parameters on.
         dtype: The dtype of the parameters.
 
@@ -91,12 +92,20 @@ class FEM(nn.Module):
     """
 
     def __init__(
-        self, dim: int, *, mlp_ratio: float = 2.0, device: Device = None, dtype: torch.dtype | None = None
+        self,
+        dim: int,
+        *,
+        mlp_ratio: float = 2.0,
+        act_layer: Slot = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         hidden = hidden_width(dim, mlp_ratio)
-        self.expand = ShiftConv(dim, hidden, device=device, dtype=dtype)
-        self.reduce = ShiftConv(hidden, dim, device=device, dtype=dtype)
+        factory = Factory(device=device, dtype=dtype)
+        self.expand = ShiftConv(dim, hidden, **factory)
+        self.act = build_activation(act_layer, nn.GELU, factory)
+        self.reduce = ShiftConv(hidden, dim, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply the two shift convolutions.
@@ -110,4 +119,4 @@ class FEM(nn.Module):
         Raises:
             ValueError: If ``x`` does not have four axes and ``dim`` channels.
         """
-        return self.reduce(F.gelu(self.expand(x)))
+        return self.reduce(self.act(self.expand(x)))

@@ -9,15 +9,12 @@ from torch import Tensor, nn
 
 from ..torch_private import uncompiled
 from .base import ModelWithSettings
-from .image_model import ImageModel, Tiling, check_image
-from .probing import evaluating, peak_floats
+from .image_model import COMMON_WINDOWS, PROBE_SIDE, ImageModel, Tiling, check_image
+from .probing import blank, evaluating, floats_per_pixel
 from .registry import settings_of
 
-_WINDOWS = 32  # a multiple of every common window size
 _MULTIPLES = (1, 2, 4, 8, 16, 32, 64)  # that a network may demand of its input's sides
 _SMALLEST_SIDE = 32  # for a network that cannot take a single pixel
-_PROBE_SIDE = 64
-_ALLOCATOR_WASTE = 3  # with the buffers inside PyTorch's operations, which a probe does not see
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
@@ -45,14 +42,13 @@ class ForeignModel(ImageModel):
         self.training = network.training
 
     def tiling(self) -> Tiling:
-        multiple = math.lcm(_WINDOWS, self.multiple)
+        multiple = math.lcm(COMMON_WINDOWS, self.multiple)
         return Tiling(max(256, self.smallest), multiple, overlap=32, margin=8, floats_per_pixel=self._floats_per_pixel)
 
     @cached_property
     def _floats_per_pixel(self) -> int:
-        side = max(_PROBE_SIDE, self.smallest)
-        with evaluating(self):
-            return math.ceil(_ALLOCATOR_WASTE * peak_floats(self, _blank(self, self.in_chans, side, side)) / side**2)
+        side = max(PROBE_SIDE, self.smallest)
+        return floats_per_pixel(self, blank(self, self.in_chans, side, side))
 
 
 class Adapter(ForeignModel):
@@ -121,22 +117,18 @@ def _probe(module: nn.Module, name: object) -> tuple[int, int, int]:
     cause = f"it does not give an image of {candidates[0]} channels that is a whole number of times as large"
     try:
         with torch.no_grad(), evaluating(module):
-            module(_blank(module, candidates[0], _PROBE_SIDE, _PROBE_SIDE))
+            module(blank(module, candidates[0], PROBE_SIDE, PROBE_SIDE))
     except Exception as error:
         cause = f"it fails with {' '.join(repr(error).split())}"
-    raise ValueError(f"{name} is no image-to-image model: for an input of {_PROBE_SIDE}x{_PROBE_SIDE} pixels {cause}")
+    raise ValueError(f"{name} is no image-to-image model: for an input of {PROBE_SIDE}x{PROBE_SIDE} pixels {cause}")
 
 
 def _scale_at(module: nn.Module, channels: int, height: int, width: int) -> int | None:
     """Return the scale that the module shows for this input, or None if it fails or gives no enlarged image."""
     try:
         with torch.no_grad(), evaluating(module):
-            shape = tuple(module(_blank(module, channels, height, width)).shape)
+            shape = tuple(module(blank(module, channels, height, width)).shape)
     except Exception:  # someone's forward can raise anything about a size that it cannot take
         return None
     scale = shape[-1] // width if shape else 0
     return scale if scale and shape == (1, channels, height * scale, width * scale) else None
-
-
-def _blank(module: nn.Module, channels: int, height: int, width: int) -> Tensor:
-    return next(module.parameters(), torch.zeros(())).new_full((1, channels, height, width), 0.5)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..layers.atd import ATDBlock
 from ..layers.factory import Device, Factory
+from ..layers.slots import Slot
 from ..ops import fx_leaf
 from .image_model import Tiling
 from .key_layout import KeyLayout, Rules, State
@@ -59,6 +60,10 @@ class ATD(Transformer):
         subtract_mean: Whether to subtract DIV2K's mean colour from RGB images.
         mean: A value to subtract in place of that colour. Networks trained with neosr use 0.5.
         img_range: A factor on the centred image, which is undone at the end.
+        attn_layer: Replaces the window attention, and gets the normalised map. See `register_layer`.
+        norm_layer: Replaces each LayerNorm.
+        act_layer: Replaces each GELU.
+        mlp_layer: Replaces the convolutional MLP, with its ``mlp_ratio``, ``kernel_size`` and activations.
         device: The device to create the parameters on.
         dtype: The dtype of the parameters.
 
@@ -92,6 +97,10 @@ class ATD(Transformer):
         subtract_mean: bool = True,
         mean: float | None = None,
         img_range: float = 1.0,
+        attn_layer: Slot = None,
+        norm_layer: Slot = None,
+        act_layer: Slot = None,
+        mlp_layer: Slot = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -112,15 +121,19 @@ class ATD(Transformer):
                 use_tdca=use_tdca,
                 use_adr=use_adr,
                 use_acmsa=use_acmsa,
+                attn_layer=attn_layer,
+                norm_layer=norm_layer,
+                act_layer=act_layer,
+                mlp_layer=mlp_layer,
                 **factory,
             )
             for depth, heads in zip(depths, self.settings["num_heads"], strict=True)
         ]
         super().__init__(blocks, factory)
 
-    def tiling(self) -> Tiling:
-        """Return how `upscale` should cut a large image for this network."""
-        frame = super().tiling()
+    def stock_tiling(self) -> Tiling:
+        """Return the tiling that suits the paper's parts."""
+        frame = super().stock_tiling()
         return frame._replace(floats_per_pixel=frame.floats_per_pixel + 10 * self.settings["num_tokens"])
 
     def pad(self, image: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The cascading residual network."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, ClassVar, Literal
 
@@ -12,6 +12,7 @@ from ..checks import check_choice, check_divides, check_flags, check_int
 from ..layers.cascade import CascadingBlock, EfficientResidualBlock, ResidualBlock
 from ..layers.factory import Device, Factory, conv3x3
 from ..layers.layout import channels_last
+from ..layers.slots import Slot
 from ..layers.stack import Stack
 from .image_model import MAX_SCALE, RGB_MEAN, ImageModel, Tiling, check_image, mean_colour
 from .key_layout import KeyLayout, Rules, State, count
@@ -43,6 +44,7 @@ class CARN(ImageModel):
         global_cascade: If False, the cascading blocks are simply chained. This is an ablation.
         init: ``"paper"`` draws all weights and biases from U(-k, k), where k = 1 / sqrt(input channels). If left out,
             they have PyTorch's default, which for 3x3 convolutions is a third as wide.
+        act_layer: Replaces each ReLU of the cascades. The upsamplers keep theirs. See `register_layer`.
         device: The device to create the parameters on.
         dtype: The dtype of the parameters.
 
@@ -54,7 +56,7 @@ class CARN(ImageModel):
         torch.Size([1, 3, 30, 39])
     """
 
-    added_settings: ClassVar[dict[str, Any]] = {"init": None}
+    added_settings: ClassVar[dict[str, Any]] = {"init": None, "act_layer": None}
 
     def __init__(
         self,
@@ -70,6 +72,7 @@ class CARN(ImageModel):
         local_cascade: bool = True,
         global_cascade: bool = True,
         init: Literal["paper"] | None = None,
+        act_layer: Slot = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -90,14 +93,14 @@ class CARN(ImageModel):
         unit = partial(EfficientResidualBlock, groups=groups) if efficient else ResidualBlock
         block = partial(CascadingBlock, unit=unit, depth=depth, shared=shared, cascade=local_cascade)
         self.head = conv3x3(in_chans, dim, factory)
-        self.body = CascadingBlock(dim, unit=block, depth=depth, cascade=global_cascade, **factory)
+        self.body = CascadingBlock(dim, unit=block, depth=depth, cascade=global_cascade, act_layer=act_layer, **factory)
         self.upsamplers = nn.ModuleDict(
             {f"x{each}": ShuffleRounds(dim, each, factory, groups, relu=True) for each in self.settings["scales"]}
         )
         self.tail = conv3x3(dim, in_chans, factory)
         if init is not None:
             check_choice("init", init, ["paper"])
-            for conv in (module for module in self.modules() if isinstance(module, nn.Conv2d)):
+            for conv in _own_convolutions(self):
                 for parameter in conv.parameters():
                     nn.init.uniform_(parameter, -(conv.in_channels**-0.5), conv.in_channels**-0.5)
 
@@ -105,8 +108,8 @@ class CARN(ImageModel):
         """Return the stacks that hold the repeated blocks."""
         return [self.body.units]  # whole cascades, since their fusions keep more memory than their units
 
-    def tiling(self) -> Tiling:
-        """Return how `upscale` should cut a large image for this network."""
+    def stock_tiling(self) -> Tiling:
+        """Return the tiling that suits the paper's parts."""
         dim, depth = self.settings["dim"], self.settings["depth"]
         reach = 2 * depth**2 + 3  # with this margin dropped, tiles equal the whole image
         floats = dim * (4 * depth + 20 + self.scale**2)
@@ -139,6 +142,13 @@ class CARN(ImageModel):
     def _check_scale(self, scale: int) -> None:
         if scale not in self.settings["scales"]:
             raise ValueError(f"scale={scale} is not among this model's scales, {self.settings['scales']}")
+
+
+def _own_convolutions(module: nn.Module) -> Iterator[nn.Conv2d]:
+    """All but those inside an ``act_layer``, which keeps its own start."""
+    for name, child in module.named_children():
+        if not name.startswith(("act", "after_fusions")):
+            yield from [child] if isinstance(child, nn.Conv2d) else _own_convolutions(child)
 
 
 def _infer(state: State) -> Settings:

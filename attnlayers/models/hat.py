@@ -11,6 +11,7 @@ from torch import Tensor
 from ..checks import check_number, floor
 from ..layers.factory import Device, Factory
 from ..layers.hat import RHAG
+from ..layers.slots import Slot
 from .key_layout import KeyLayout, Rules, State, ratio
 from .registry import Settings, at_each_scale, register_model
 from .transformer import Transformer, Upsampler, per_group
@@ -62,6 +63,10 @@ class HAT(Transformer):
         subtract_mean: Whether to subtract DIV2K's mean colour from RGB images.
         mean: A value to subtract in place of that colour. Networks trained with neosr use 0.5.
         img_range: A factor on the centred image, which is undone at the end.
+        attn_layer: Replaces the window attention of each HAB. The OCABs keep their own. See `register_layer`.
+        norm_layer: Replaces each LayerNorm.
+        act_layer: Replaces each GELU.
+        mlp_layer: Replaces the MLP, with its ``mlp_ratio`` and its activation.
         device: The device to create the parameters on.
         dtype: The dtype of the parameters.
 
@@ -96,6 +101,10 @@ class HAT(Transformer):
         subtract_mean: bool = True,
         mean: float | None = None,
         img_range: float = 1.0,
+        attn_layer: Slot = None,
+        norm_layer: Slot = None,
+        act_layer: Slot = None,
+        mlp_layer: Slot = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -119,6 +128,10 @@ class HAT(Transformer):
                 use_gate=use_gate,
                 use_ocab=use_ocab,
                 drop_path=rates,
+                attn_layer=attn_layer,
+                norm_layer=norm_layer,
+                act_layer=act_layer,
+                mlp_layer=mlp_layer,
                 **factory,
             )
             for rates, heads in zip(rates_of_groups, self.settings["num_heads"], strict=True)

@@ -1,18 +1,24 @@
 """The small interface through which training, upscaling, scoring and export use an image-to-image model."""
 
+import math
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..checks import check_int
+from ..layers.slots import filled_slots
 from ..layers.stack import Stack
 from ..ops import fx_leaf
 from .base import ModelWithSettings
 from .key_layout import KeyLayout
+from .probing import blank, floats_per_pixel, window_period
 
 MAX_SCALE = 16
 MAX_DEPTH = 256
+COMMON_WINDOWS = 32  # a multiple of every common window size
+PROBE_SIDE = 64
 RGB_MEAN = (0.4488, 0.4371, 0.4040)  # of DIV2K
 
 _DEGRADATION = "_attnlayers_degradation"
@@ -59,7 +65,21 @@ class ImageModel(ModelWithSettings):
         return [module for module in self.modules() if isinstance(module, Stack)]
 
     def tiling(self) -> Tiling:
+        """Return how `upscale` should cut a large image for this network."""
+        return self._measured_tiling if filled_slots(self.settings) else self.stock_tiling()
+
+    def stock_tiling(self) -> Tiling:
         raise NotImplementedError
+
+    @cached_property
+    def _measured_tiling(self) -> Tiling:
+        """A replacement may need more memory than the paper's part, and may have windows of its own."""
+        stock = self.stock_tiling()
+        multiple = math.lcm(stock.multiple, window_period(self, blank(self, self.in_chans, 16, 16)))
+        if "attn_layer" in filled_slots(self.settings) and COMMON_WINDOWS % multiple == 0:
+            multiple = COMMON_WINDOWS  # for windows that a layer cuts by itself
+        floats = floats_per_pixel(self, blank(self, self.in_chans, PROBE_SIDE, PROBE_SIDE))
+        return stock._replace(multiple=multiple, floats_per_pixel=max(floats, stock.floats_per_pixel))
 
 
 @fx_leaf

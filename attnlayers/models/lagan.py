@@ -1,8 +1,9 @@
 """The single-image GAN with linear attention: a generator that grows, and its patch discriminator."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,7 @@ from ..layers.factory import Device, Factory
 from ..layers.layout import channels_last, to_map
 from ..layers.linear import LinearAttention, SelfAttention
 from ..layers.norms import Gain, InstanceNorm, SpectralConv
+from ..layers.slots import Slot, build_activation, build_part
 from .base import ModelWithSettings
 from .registry import register_model
 
@@ -21,7 +23,7 @@ MAX_STAGES = 16
 MAX_SIDE = 65_535
 SMALLEST_SIDE = 11  # the discriminator's patch
 _TRIM = 3  # what a stage's three unpadded convolutions take from each border
-_SLOPE = 0.05
+_ACTIVATION = partial(nn.LeakyReLU, 0.05)
 
 Size = tuple[int, int]
 
@@ -50,6 +52,9 @@ class LAGAN(ModelWithSettings):
             addition to the paper.
         gain: The initial value of a learned factor on each of the discriminator's channels, or 0 for no such factor.
             This is our addition to the paper.
+        attn_layer: Replaces the attention, in the discriminator too. See `register_layer`.
+        norm_layer: Replaces the generator's instance norms.
+        act_layer: Replaces each leaky ReLU, in the discriminator too.
         device: The device to create the parameters on.
         dtype: The dtype of the parameters.
 
@@ -62,6 +67,7 @@ class LAGAN(ModelWithSettings):
     """
 
     amplitudes: Tensor
+    added_settings: ClassVar[dict[str, Any]] = dict.fromkeys(["attn_layer", "norm_layer", "act_layer"])
 
     def __init__(
         self,
@@ -74,6 +80,9 @@ class LAGAN(ModelWithSettings):
         num_slots: int = 64,
         instance_norm: bool = True,
         gain: float = 1.5,
+        attn_layer: Slot = None,
+        norm_layer: Slot = None,
+        act_layer: Slot = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -83,6 +92,10 @@ class LAGAN(ModelWithSettings):
         check_int("num_slots", num_slots)
         check_flags(instance_norm=instance_norm)
         check_number("gain", gain, 0, 1000)
+        if attention == "none" and attn_layer is not None:
+            raise ValueError("attention='none' removes the attention that attn_layer replaces; leave out one of them")
+        if not instance_norm and norm_layer is not None:
+            raise ValueError("instance_norm=False removes the norms that norm_layer replaces; leave out one of them")
         if not isinstance(sizes, Sequence) or not 1 <= len(sizes) <= MAX_STAGES:
             raise ValueError(f"sizes must list a (height, width) for each of 1 to {MAX_STAGES} stages, not {sizes!r}")
         self.settings["sizes"] = [list(_checked(size)) for size in sizes]
@@ -90,9 +103,10 @@ class LAGAN(ModelWithSettings):
         factory = Factory(device=device, dtype=dtype)
 
         def unit(channels: int, padding: int = 0) -> nn.Module:
-            norm = InstanceNorm(dim, dim, **factory) if instance_norm else nn.Identity()
+            stock = partial(InstanceNorm, dim) if instance_norm else nn.Identity
+            norm = build_part("norm_layer", norm_layer, stock, dim, factory)
             conv = SpectralConv(channels, dim, factory, padding, bias=not instance_norm)
-            return nn.Sequential(conv, norm, nn.LeakyReLU(_SLOPE))
+            return nn.Sequential(conv, norm, build_activation(act_layer, _ACTIVATION, factory))
 
         self.head = unit(in_chans, padding=1)
         self.stages = nn.ModuleList(
@@ -196,11 +210,12 @@ class PatchDiscriminator(nn.Sequential):
     def __init__(self, settings: Mapping[str, Any], factory: Factory) -> None:
         dim, gain = settings["dim"], settings["gain"]
 
-        def unit(channels: int, out_dim: int, activation: Callable[[float], nn.Module]) -> nn.Module:
+        def unit(channels: int, out_dim: int, act_layer: Slot) -> nn.Module:
             scale = Gain(out_dim, gain, factory) if gain else nn.Identity()
-            return nn.Sequential(SpectralConv(channels, out_dim, factory), scale, activation(_SLOPE))
+            conv = SpectralConv(channels, out_dim, factory)
+            return nn.Sequential(conv, scale, build_activation(act_layer, _ACTIVATION, factory))
 
-        units = [unit(channels, dim, nn.LeakyReLU) for channels in (settings["in_chans"], dim, dim, dim)]
+        units = [unit(channels, dim, settings["act_layer"]) for channels in (settings["in_chans"], dim, dim, dim)]
         super().__init__(*_with_attention([*units, unit(dim, 1, nn.Identity)], settings, factory))
 
     def forward(self, input: Tensor) -> Tensor:
@@ -208,9 +223,24 @@ class PatchDiscriminator(nn.Sequential):
         return super().forward((2 * input - 1).contiguous(memory_format=torch.channels_last))
 
 
+class Residual(nn.Module):
+    """The residual around an ``attn_layer``, which other networks' blocks add. The paper's two layers add their own."""
+
+    def __init__(self, attention: nn.Module) -> None:
+        super().__init__()
+        self.attention = attention
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map (B, C, H, W) to the same shape."""
+        return x + self.attention(x)
+
+
 def _with_attention(units: list[nn.Module], settings: Mapping[str, Any], factory: Factory) -> nn.Sequential:
     dim, after = settings["dim"], settings["attention_after"]
-    if settings["attention"] == "linear":
+    if settings["attn_layer"] is not None:
+        layer = build_part("attn_layer", settings["attn_layer"], LinearAttention, dim, factory)
+        units.insert(after, layer if isinstance(layer, LinearAttention | SelfAttention) else Residual(layer))
+    elif settings["attention"] == "linear":
         units.insert(after, LinearAttention(dim, num_slots=settings["num_slots"], **factory))
     elif settings["attention"] == "self":
         units.insert(after, SelfAttention(dim, **factory))

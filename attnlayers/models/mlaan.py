@@ -1,7 +1,7 @@
 """The multi-level axial additive network."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from ..checks import check_int
 from ..layers.factory import Device, Factory, conv3x3
 from ..layers.layout import channels_last
-from ..layers.mlaab import MLAAB
+from ..layers.mlaab import MLAAB, count_heads
 from ..layers.mlaw import split_heads
+from ..layers.slots import SLOTS, Slot
 from ..layers.stack import Stack
 from .image_model import MAX_DEPTH, ImageModel, Tiling, check_image
 from .registry import Settings, at_each_scale, register_model
@@ -42,6 +43,10 @@ class MLAAN(ImageModel):
         head_split: The numbers of heads for (rows, columns, windows). The default is a quarter, a quarter and half of
             ``num_heads``.
         mlp_ratio: The hidden width of the feature extraction module, as a multiple of ``dim``.
+        attn_layer: Replaces `MLAW`, with its ``kernel`` and ``head_split``. See `register_layer`.
+        norm_layer: Replaces each LayerNorm.
+        act_layer: Replaces each GELU.
+        mlp_layer: Replaces `FEM`, with its ``mlp_ratio`` and its activation.
         device: The device to create the parameters on.
         dtype: The dtype of the parameters.
 
@@ -52,6 +57,8 @@ class MLAAN(ImageModel):
         >>> MLAAN(scale=3, depth=2)(torch.rand(1, 3, 10, 13)).shape
         torch.Size([1, 3, 30, 39])
     """
+
+    added_settings: ClassVar[dict[str, Any]] = dict.fromkeys(SLOTS)
 
     def __init__(
         self,
@@ -65,31 +72,51 @@ class MLAAN(ImageModel):
         kernel: Literal["additive", "softmax", "none"] = "additive",
         head_split: Sequence[int] | None = None,
         mlp_ratio: float = 2.0,
+        attn_layer: Slot = None,
+        norm_layer: Slot = None,
+        act_layer: Slot = None,
+        mlp_layer: Slot = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         check_int("depth", depth, 1, MAX_DEPTH)
-        split = split_heads(dim, num_heads, head_split)
-        self.settings |= {"num_heads": sum(split), "head_split": list(split)}
+        check_int("dim", dim)
+        if attn_layer is None:
+            head_split = split_heads(dim, num_heads, head_split)
+            self.settings["head_split"] = list(head_split)
+        self.settings["num_heads"] = count_heads(dim, num_heads, head_split, attn_layer)
         super().__init__(scale, in_chans)
         factory = Factory(device=device, dtype=dtype)
         blocks = [
-            MLAAB(dim, window_size=window_size, kernel=kernel, head_split=split, mlp_ratio=mlp_ratio, **factory)
+            MLAAB(
+                dim,
+                num_heads=self.settings["num_heads"],
+                window_size=window_size,
+                kernel=kernel,
+                head_split=head_split,
+                mlp_ratio=mlp_ratio,
+                attn_layer=attn_layer,
+                norm_layer=norm_layer,
+                act_layer=act_layer,
+                mlp_layer=mlp_layer,
+                **factory,
+            )
             for _ in range(depth)
         ]
         self.head = conv3x3(in_chans, dim, factory)
         self.blocks = Stack(blocks)
         self.tail = conv3x3(dim, in_chans * scale**2, factory)
 
-        # Start close to bicubic, with blocks close to the identity.
+        # Start close to bicubic, with blocks close to the identity. A replacement keeps its own start.
         _shrink(self.tail, 0.02)
         for each in blocks:
-            _shrink(each.fem.reduce, 0.1)
-            if each.attention is not None:
-                _shrink(each.attention.proj, 0.1)
+            if mlp_layer is None:
+                _shrink(each.get_submodule("fem.reduce"), 0.1)
+            if attn_layer is None and kernel != "none":
+                _shrink(each.get_submodule("attention.proj"), 0.1)
 
-    def tiling(self) -> Tiling:
-        """Return how `upscale` should cut a large image for this network."""
+    def stock_tiling(self) -> Tiling:
+        """Return the tiling that suits the paper's parts."""
         floats = int(self.settings["dim"] * (26 + 3 * self.settings["mlp_ratio"])) + 4 * self.in_chans * self.scale**2
         return Tiling(256, self.settings["window_size"], overlap=24, margin=4, floats_per_pixel=floats)
 

@@ -6,21 +6,18 @@ Our own families register as anyone else's do. They are imported on first use, s
 import inspect
 import pkgutil
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from functools import cache, wraps
 from importlib import import_module
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, overload
 
 from torch import nn
 
 from ..checks import check_choice, suggest
+from ..layers.slots import load_installed_plugins
 from .base import ModelWithSettings, class_name
-
-ENTRY_POINT_GROUP = "attnlayers.models"
 
 AnyClass = TypeVar("AnyClass", bound=type[nn.Module])
 Settings = dict[str, Any]
@@ -157,7 +154,7 @@ def settings_of(model: nn.Module) -> Settings | None:
 
 def architectures(likely: str = "") -> list[Architecture]:
     """Return the registered architectures. If ``likely`` names one, the other families may be left unimported."""
-    _load_installed_plugins()
+    load_installed_plugins()
     if (module := likely.partition("-")[0].lower()) in _own_modules():
         import_module(f".{module}", __package__)
     if not any(likely in (each.name, *each.variants) for each in _architectures.values()):
@@ -169,16 +166,6 @@ def architectures(likely: str = "") -> list[Architecture]:
 @cache
 def _own_modules() -> list[str]:
     return [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
-
-
-@cache
-def _load_installed_plugins() -> None:
-    """Load every installed plugin, so that no saved model or recipe can decide what is imported."""
-    for entry in entry_points(group=ENTRY_POINT_GROUP):
-        try:
-            entry.load()
-        except Exception as error:  # one broken package must not stop the others' models
-            warnings.warn(f"the attnlayers plugin {entry.name} failed to load: {error!r}", stacklevel=1)
 
 
 def _check_registration(new: Architecture) -> None:
@@ -216,7 +203,7 @@ def _record_arguments(kind: type[nn.Module]) -> None:
         if type(self) is kind:
             vars(self)[_ARGUMENTS] = settings
         if isinstance(self, ModelWithSettings):  # a base class's constructor runs later, so its settings win
-            vars(self)["settings"] = settings
+            vars(self).update(settings=settings, _family=kind)
         construct(self, *arguments, **keywords)
 
     kind.__init__ = recording  # type: ignore[method-assign]

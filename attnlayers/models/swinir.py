@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..checks import check_choice, check_int, check_number
 from ..layers.factory import Device, Factory, conv3x3
 from ..layers.hat import RHAG
+from ..layers.slots import Slot
 from .image_model import Tiling
 from .key_layout import KeyLayout, Rules, State, count
 from .registry import Settings, at_each_scale, register_model
@@ -73,6 +74,10 @@ class SwinIR(Transformer):
         subtract_mean: Whether to subtract DIV2K's mean colour from RGB images.
         mean: A value to subtract in place of that colour. Networks trained with neosr use 0.5.
         img_range: A factor on the centred image, which is undone at the end.
+        attn_layer: Replaces the window attention. See `register_layer`.
+        norm_layer: Replaces each LayerNorm.
+        act_layer: Replaces each GELU.
+        mlp_layer: Replaces the MLP, with its ``mlp_ratio`` and its activation.
         device: The device to create the parameters on.
         dtype: The dtype of the parameters.
 
@@ -103,6 +108,10 @@ class SwinIR(Transformer):
         subtract_mean: bool = True,
         mean: float | None = None,
         img_range: float = 1.0,
+        attn_layer: Slot = None,
+        norm_layer: Slot = None,
+        act_layer: Slot = None,
+        mlp_layer: Slot = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -123,6 +132,10 @@ class SwinIR(Transformer):
                 use_cab=False,
                 use_ocab=False,
                 drop_path=rates,
+                attn_layer=attn_layer,
+                norm_layer=norm_layer,
+                act_layer=act_layer,
+                mlp_layer=mlp_layer,
                 **factory,
             )
             for rates, heads in zip(rates_of_groups, self.settings["num_heads"], strict=True)
@@ -151,9 +164,9 @@ class SwinIR(Transformer):
             return NearestUpsampler(dim, self.in_chans, self.scale, factory)
         return super().make_tail(dim, factory)
 
-    def tiling(self) -> Tiling:
-        """Return how `upscale` should cut a large image for this network."""
-        frame = super().tiling()
+    def stock_tiling(self) -> Tiling:
+        """Return the tiling that suits the paper's parts."""
+        frame = super().stock_tiling()
         tail = 5 * TAIL_WIDTH * self.scale**2 if self.settings["upsampler"] == "nearest+conv" else 0
         return frame._replace(floats_per_pixel=frame.floats_per_pixel + tail)
 

@@ -11,7 +11,8 @@ from ..checks import check_choice, check_flags, check_int, check_number
 from ..layers.factory import Factory, conv3x3
 from ..layers.layout import channels_last
 from ..layers.norms import LayerNorm2d
-from ..layers.window import default_heads
+from ..layers.slots import SLOTS, build_part
+from ..layers.window import MAX_WINDOW, default_heads
 from ..ops import fx_leaf
 from .image_model import MAX_DEPTH, ImageModel, Tiling, check_image, mean_colour
 from .upsamplers import ClassicalUpsampler, in_full_precision
@@ -39,13 +40,14 @@ class Transformer(ImageModel):
     """
 
     upsamplers: ClassVar[tuple[str, ...]] = get_args(Upsampler)
-    added_settings: ClassVar[dict[str, Any]] = {"mean": None}
+    added_settings: ClassVar[dict[str, Any]] = dict.fromkeys(["mean", *SLOTS])
 
     def __init__(self, groups: Iterable[nn.Module], factory: Factory) -> None:
         settings = self.settings
         super().__init__(settings["scale"], settings["in_chans"])
         dim, upsampler = settings["dim"], settings["upsampler"]
         check_choice("upsampler", upsampler, self.upsamplers)
+        check_int("window_size", settings["window_size"], 1, MAX_WINDOW)
         check_number("img_range", settings["img_range"], 1e-6)
         check_flags(subtract_mean=settings["subtract_mean"])
         if settings["mean"] is not None:
@@ -53,11 +55,17 @@ class Transformer(ImageModel):
         if upsampler == "residual" and self.scale != 1:
             raise ValueError(f"upsampler='residual' does not enlarge, so it needs scale=1, not {self.scale}")
         self.head = conv3x3(self.in_chans, dim, factory)
-        self.norm_in = LayerNorm2d(dim, **factory)
+        self.norm_in = self._make_norm(0, factory)
         self.groups = nn.Sequential(*groups)
-        self.norm_out = LayerNorm2d(dim, **factory)
+        self.norm_out = self._make_norm(-1, factory)
         self.conv = self.make_conv(dim, factory)
         self.tail = self.make_tail(dim, factory)
+
+    def _make_norm(self, group: int, factory: Factory) -> nn.Module:
+        """The norm beside this group, which is offered what the group's first block offers."""
+        settings = self.settings
+        offered = {"num_heads": settings["num_heads"][group], "window_size": settings["window_size"], "shift": False}
+        return build_part("norm_layer", settings["norm_layer"], LayerNorm2d, settings["dim"], offered | factory)
 
     def make_conv(self, dim: int, factory: Factory) -> nn.Module:
         """What follows the groups, before the long skip."""
@@ -73,8 +81,8 @@ class Transformer(ImageModel):
         """The image, extended at its bottom and right to whole windows."""
         return _reflect_to_windows(image, self.settings["window_size"])
 
-    def tiling(self) -> Tiling:
-        """Return how `upscale` should cut a large image for this network."""
+    def stock_tiling(self) -> Tiling:
+        """Return the tiling that suits the paper's parts."""
         dim, window = self.settings["dim"], self.settings["window_size"]
         floats = int(dim * (20 + 2 * self.settings["mlp_ratio"]))
         return Tiling(256, window, overlap=32, margin=8, floats_per_pixel=floats + 24 * self.scale**2)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..fused.stock import is_watched, stock_class
 from ..layers.drop_path import DropPath
+from ..layers.slots import registered_name
 from ..models.adapter import as_image_model
 from ..models.base import class_name
 from ..models.probing import evaluating
@@ -102,6 +103,8 @@ def _comparable(value: Any) -> Any:
         return [type(value).__name__, _comparable(vars(value))]
     if value is None or isinstance(value, str | Enum):
         return str(value)
+    if callable(value) and (name := registered_name(value)):  # which a saved model has in its place
+        return name
     return getattr(value, "__qualname__", type(value).__qualname__)  # of a function or a class, or else of its class
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import nn
 
 from ..fused.stock import stock_class
+from ..layers.slots import foreign_names
 from ..models.adapter import as_image_model
 from ..models.base import ModelWithSettings
 from ..models.image_model import ImageModel
@@ -80,7 +81,8 @@ def model_card(model: nn.Module, repo_id: str) -> str:
         purpose = f"draws {model.in_chans}-channel images like the one that it learned from"
         usage = "images = net.sample(4, seed=0)"
     is_ours = stock_class(model).__module__.startswith("attnlayers.")
-    needs = "" if is_ours else f" Loading it needs the code that registers `{config['architecture']}`."
+    names = foreign_names(config["settings"]) if is_ours else [config["architecture"]]
+    needs = f" Loading it needs the code that registers `{'` and `'.join(names)}`." if names else ""
     return f"""---
 library_name: attnlayers
 pipeline_tag: {task}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..fused.stock import stock_class
+from ..layers.slots import filled_slots
 from ..models.key_layout import OWN_KEYS, KeyLayout, State
 from ..models.registry import Architecture, architectures
 from ..storage import atomic
@@ -72,11 +73,11 @@ def export_official(model: nn.Module, path: Path, replace: bool = True) -> None:
         raise ValueError(f"{path}: the name must end in .pth or .safetensors")
     config, layout = config_of(model), layout_of(stock_class(model))
     check_loadable(model)
+    replaced = list(filled_slots(config["settings"]))
+    _check_readable(layout, config["settings"], replaced)  # before the layout meets keys that it does not know
     state = {key: value.cpu().contiguous() for key, value in (layout.weights(model) | layout.extras(model)).items()}
-    lost = layout.lost_settings(config["settings"], state)
-    if lost and layout.has_other_readers:
-        values = ", ".join(f"{key}={config['settings'][key]!r}" for key in lost)
-        raise ValueError(f"the official layout cannot carry {values}: other programs would compute something else")
+    lost = replaced or layout.lost_settings(config["settings"], state)
+    _check_readable(layout, config["settings"], lost)
     if lost or layout is OWN_KEYS:
         state[CONFIG_KEY] = _as_tensor(to_json(config))
     with atomic(path, replace) as partial:
@@ -85,6 +86,12 @@ def export_official(model: nn.Module, path: Path, replace: bool = True) -> None:
                 torch.save({"params_ema": state}, file)
         else:
             write_safetensors(partial, state, {"format": "pt"})
+
+
+def _check_readable(layout: KeyLayout, settings: Mapping[str, Any], lost: list[str]) -> None:
+    if lost and layout.has_other_readers:
+        values = ", ".join(f"{key}={settings[key]!r}" for key in lost)
+        raise ValueError(f"the official layout cannot carry {values}: other programs would compute something else")
 
 
 def _as_tensor(text: str) -> Tensor:

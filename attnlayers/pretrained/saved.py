@@ -15,6 +15,8 @@ from torch import Tensor, nn
 
 from ..checks import check_choice
 from ..fused.stock import stock_class
+from ..layers.slots import SLOTS, filled_slots, foreign_names, registered_name
+from ..models.base import ModelWithSettings
 from ..models.image_model import degradation_of, set_degradation
 from ..models.registry import Architecture, architecture_named, architecture_of, settings_of, with_lists
 from ..storage import atomic
@@ -42,8 +44,8 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, dtype: 
         None. The folder now holds ``config.json`` and ``model.safetensors``.
 
     Raises:
-        ValueError: If the model's class is not registered, or it has been changed so that its settings would not
-            build it again. The message names the part that differs.
+        ValueError: If the model's class or a layer in its slots is not registered, or it has been changed so that its
+            settings would not build it again. The message names the part that differs.
         FileExistsError: If the folder has another program's ``config.json`` or ``model.safetensors``.
     """
     model = uncompiled(model)
@@ -117,7 +119,20 @@ def load_folder(folder: Path, overrides: Mapping[str, Any]) -> nn.Module:
 
 
 def is_registered(model: nn.Module) -> bool:
-    return settings_of(model) is not None
+    """Whether its class is registered, and each layer in its slots too."""
+    return settings_of(model) is not None and None not in _slot_names(model).values()
+
+
+def _slot_names(model: nn.Module) -> dict[str, str | None]:
+    """The name of the layer in each filled slot of one of our networks, or None for one that has no name."""
+    architecture = architecture_of(stock_class(model))
+    if architecture is None or not isinstance(model, ModelWithSettings):
+        return {}
+    return {
+        slot: layer if isinstance(layer, str) else registered_name(layer)
+        for slot, layer in filled_slots(settings_of(model) or {}).items()
+        if layer is not architecture.defaults().get(slot)
+    }
 
 
 def config_of(model: nn.Module) -> dict[str, Any]:
@@ -126,8 +141,16 @@ def config_of(model: nn.Module) -> dict[str, Any]:
         raise ValueError(
             f"cannot save a {kind.__name__}; decorate its class with @al.register_model, or use its state_dict()"
         )
-    saved, defaults = {}, architecture.defaults()
-    for key, value in settings.items():
+    names = _slot_names(model)
+    for slot in (slot for slot, name in names.items() if name is None):
+        raise ValueError(
+            f"cannot save {slot}={getattr(settings[slot], '__name__', settings[slot])}, which has no name to be loaded "
+            'by; register it with al.register_layer("name")(layer) and save again, or use the model\'s state_dict()'
+        )
+    saved, defaults, added = {}, architecture.defaults(), _added_settings(kind) or {}
+    for key, value in (settings | names).items():
+        if key in SLOTS and value is None and key in added and added[key] is None:
+            continue  # so that a stock network's config equals the one in a run from before it had slots
         try:
             is_faithful = json.loads(to_json({key: value})) == {key: value}
         except TypeError:
@@ -182,7 +205,8 @@ def _added_settings(kind: type) -> dict[str, Any] | None:
 
 def _build_empty(architecture: Architecture, settings: Mapping[str, Any]) -> nn.Module:
     """Build the model on the meta device, if it takes a device and all of its tensors will come from the file."""
-    if "device" in architecture.parameters:
+    # Someone's layer may compute with its tensors as it is built, or keep them where we do not see them.
+    if "device" in architecture.parameters and not foreign_names(settings):
         model = architecture.build({**settings, "device": "meta"})
         attributes = (value for part in model.modules() for value in vars(part).values())
         has_unsaved_buffers = not dict(model.named_buffers()).keys() <= model.state_dict().keys()

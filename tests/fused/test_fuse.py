@@ -131,7 +131,9 @@ def test_any_replaced_part_is_used(case):
         own = fused.get_submodule(name)
         layer.set_submodule(name, Doubled(part))
         fused.set_submodule(name, Doubled(own))
-        assert_close(fused(*inputs), layer(*inputs), rtol=0, atol=0)
+        keeps_fem = isinstance(layer, al.MLAAB) and name.startswith(("norm2", "attention"))
+        assert bool(operators_of(fused, *inputs) & KERNELS) == keeps_fem
+        assert_close(fused(*inputs), layer(*inputs), **(CLOSE if keeps_fem else {"rtol": 0, "atol": 0}))
         layer.set_submodule(name, part)
         fused.set_submodule(name, own)
 
@@ -309,7 +311,8 @@ def test_a_changed_number_in_any_part_is_respected(case):
 def test_a_value_that_is_not_finite_spreads_as_far_as_in_the_plain_convolution(bad, place):
     block, x = al.ResidualBlock(40), torch.randn(2, 40, 13, 14)
     x[1, 37, *place] = bad
-    for fused, plain in zip(fused_view(block).children(), block.children(), strict=True):
+    for name in ("conv1", "conv2"):
+        fused, plain = (each.get_submodule(name) for each in (fused_view(block), block))
         assert "attnlayers.convolution" in operators_of(fused, x)
         assert_close(fused(x), plain(x), **CLOSE, equal_nan=True)
 
