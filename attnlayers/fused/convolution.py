@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..layers.layout import to_map, to_tokens
+from ..ops import to_map, to_tokens
 from ..ops.backends.native import library
 from ..ops.backends.native.arguments import Named, as_maps, dense, maps, sizes
 from ..ops.backends.native.operators import register

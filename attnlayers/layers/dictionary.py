@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..checks import check_int
+from ..ops import merge_heads, split_qkv, to_map, to_tokens
 from .factory import Device, Factory, init_transformer
-from .layout import merge_heads, split_qkv, to_map, to_tokens
 from .window import ProjectedAttention
 
 _FIRST_LOG_TEMPERATURE = math.log(10)

@@ -1,5 +1,7 @@
 """Attention within a window that is centred on each pixel."""
 
+from typing import Any
+
 import torch
 
 from .. import ops
@@ -25,7 +27,7 @@ class SlidingAttention(BiasedAttention):
 
     Args:
         dim: The number of channels, C.
-        window_size: The side of the window, M, which is odd.
+        window_size: The side of the window, M, which is odd. In the slot of a block whose own is even, it is one less.
         dilation: The step between the window's pixels.
         num_heads: The number of attention heads, which must divide ``dim``. The default is 4 up to 128 channels, 6
             below 256, and then one for each 32 channels, or the nearest count that divides ``dim``.
@@ -58,6 +60,12 @@ class SlidingAttention(BiasedAttention):
         super().__init__(dim, num_heads, False, factory, qkv_bias)
         check_int("window_size", window_size, 1, MAX_WINDOW)
         self.set_windows(ops.Sliding(window_size, dilation), factory)
+
+    @staticmethod
+    def adapt_to_block(settings: dict[str, Any]) -> dict[str, Any]:
+        """In a slot, turn the block's even ``window_size`` into the odd one below it."""
+        size = settings.get("window_size")
+        return settings | {"window_size": size - 1} if isinstance(size, int) and size % 2 == 0 else settings
 
     def extra_repr(self) -> str:
         """Describe the settings, for printing."""
