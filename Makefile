@@ -65,6 +65,7 @@ dist: $(READY)
 	test "$$(wc -c < "$$(ls dist/*.whl)")" -lt 10000000
 
 bench: $(READY)
+	$(BIN)/python -m benchmarks.patterns --device $(or $(DEVICE),cpu)
 	$(BIN)/python -m benchmarks.speed --device $(or $(DEVICE),cpu)
 
 $(READY): pyproject.toml CMakeLists.txt $(wildcard $(CSRC)/*)

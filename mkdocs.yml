@@ -3,6 +3,10 @@ site_description: The attention layers of image restoration, as drop-in PyTorch 
 
 nav:
   - Quick start: index.md
+  - Write a layer:
+      - Write your own layer: your-layer.md
+      - Attention patterns: patterns.md
+      - Slots and hosts: slots.md
   - Use a layer:
       - Choosing a layer: layers/index.md
       - In your own model: layers/contract.md
@@ -11,6 +15,7 @@ nav:
       - TDCA, ADR and AC-MSA: layers/atd.md
       - Cascading blocks: layers/carn.md
       - Linear attention: layers/lagan.md
+      - Sliding and transposed: layers/sliding.md
   - Use trained weights:
       - Upscaling images: upscaling.md
       - Loading and saving models: models.md
@@ -30,11 +35,10 @@ nav:
       - Benchmarks: benchmarks.md
   - API reference:
       - Layers: api/layers.md
+      - Operations: api/ops.md
       - Models: api/models.md
       - Analysis: api/analysis.md
-  - Project:
-      - Adding a layer: adding-a-layer.md
-      - Papers: papers.md
+  - Papers: papers.md
 
 exclude_docs: |
   hooks.py
@@ -76,4 +80,4 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             show_source: false
-            filters: ["!^_", "!^(reset_parameters|added_settings|extra_repr|tiling|reconstruct|blend|temperature|block_stacks|make_conv|make_tail|pad|upsamplers)$"]
+            filters: ["!^_", "!^(reset_parameters|attend|order|added_settings|extra_repr|tiling|reconstruct|blend|temperature|block_stacks|make_conv|make_tail|pad|upsamplers)$"]

@@ -6,7 +6,7 @@ from statistics import median
 from typing import NamedTuple
 
 import torch
-from matplotlib.colors import LogNorm
+from matplotlib.colors import LogNorm, to_rgb
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
@@ -26,7 +26,11 @@ class Row(NamedTuple):
     arguments: tuple[str, ...] = ("x",)
 
     def __str__(self) -> str:
-        return ", ".join([self.name, *(key if value is True else value for key, value in self.settings.items())])
+        words = (
+            key if value is True else value if isinstance(value, str) else f"{key} {value}"
+            for key, value in self.settings.items()
+        )
+        return ", ".join([self.name, *words])
 
     def build(self, side: int) -> tuple[nn.Module, list[Tensor]]:
         torch.manual_seed(0)
@@ -68,6 +72,12 @@ FAMILIES = {
         Row("CascadingBlock", "13x13, or as its units"),
     ],
     "lagan": [Row("LinearAttention", "A summary of the image"), Row("SelfAttention", "Every pixel")],
+    "sliding": [
+        Row("SlidingAttention", "7x7 around it"),
+        Row("SlidingAttention", "7x7, three pixels apart", {"dilation": 3}),
+        Row("TransposedAttention", "The channels' correlations"),
+        Row("TransposedAttention", "The same, and 3x3", {"depthwise": True}),
+    ],
 }
 
 
@@ -96,22 +106,47 @@ def reach(row: Row) -> Tensor:
 
 def draw(maps: dict[str, Tensor], name: str, columns: int) -> None:
     lines = math.ceil(len(maps) / columns)
-    figure = Figure(figsize=(1.7 * columns, 1.9 * lines), layout="constrained")
+    figure = Figure(figsize=(1.9 * columns, 2.1 * lines), layout="constrained")
     for index, (title, norms) in enumerate(maps.items(), 1):
         axes = figure.add_subplot(lines, columns, index, xticks=[], yticks=[])
         axes.imshow(norms.numpy(), "viridis", LogNorm(1e-6, 1), interpolation="nearest")
         axes.plot(PIXEL[1], PIXEL[0], "o", color="red", fillstyle="none", markersize=7)
-        axes.set_title(title, fontsize=9)
+        axes.set_title(title, fontsize=8)
     figure.savefig(PICTURES / f"{name}.png", dpi=100)
 
 
+def draw_patterns() -> None:
+    """The keys of three queries in each neighbourhood, as the gradients of their results."""
+    side, queries = 24, {(1, 1): "tab:blue", (10, 13): "tab:orange", (21, 6): "tab:green"}
+    names = [
+        "Tiles(4, 8)",
+        "Tiles(8, 8, 4, 4)",
+        "Tiles(3, None)",
+        "Tiles(4, 4, dilation=2)",
+        "Tiles(None, None, dilation=6)",
+    ]
+    names += ["Sliding(7)", "Sliding(5, 2)", "Overlapping(4, 2)"]
+    figure = Figure(figsize=(8, 4.4), layout="constrained")
+    for index, name in enumerate(names, 1):
+        axes, picture = figure.add_subplot(2, 4, index, xticks=[], yticks=[]), torch.ones(side, side, 3)
+        values = torch.zeros(1, side, side, 1, 1, requires_grad=True)
+        for (row, column), colour in queries.items():
+            out = al.ops.attention(values.detach(), values.detach(), values, eval(name, vars(al.ops)))
+            picture[torch.autograd.grad(out[0, row, column], values)[0].squeeze() > 0] = torch.tensor(to_rgb(colour))
+            axes.plot(column, row, "o", color="black", markersize=3)
+        axes.imshow(picture.numpy(), interpolation="nearest")
+        axes.set_title(name, fontsize=9)
+    figure.savefig(PICTURES / "patterns.png", dpi=100)
+
+
 def main() -> None:
+    draw_patterns()
     everything = {}
     for family, rows in FAMILIES.items():
         maps = {str(row): reach(row) for row in rows if row.arguments[0] == "x"}
         draw(maps, f"reach-{family}", len(maps))
         everything |= maps
-    draw(everything, "reach", 6)
+    draw(everything, "reach", 5)
     header = ["Layer", "An output pixel sees", "Own residual", "Parameters (K)", "MACs per pixel (K)", "ms"]
     note = f"Inference in float32 on a 1x{DIM}x{SIDE}x{SIDE} map, with default settings; the median of {ROUNDS} runs."
     table = [measure(row) for rows in FAMILIES.values() for row in rows]

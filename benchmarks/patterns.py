@@ -166,7 +166,8 @@ def main() -> None:
     device, side = options.device, options.side
     command = f"python -m benchmarks.patterns --device {device} --side {side}"
     rows = in_new_process(partial(times, device, side, options.rounds), KEEP_MEMORY)
-    note = f"One map, {HEADS} heads, {'float32' if device == 'cpu' else 'bf16'}, with a learned bias unless it says otherwise."
+    dtype = "float32" if device == "cpu" else "bf16"
+    note = f"One map, {HEADS} heads, {dtype}, with a learned bias unless it says otherwise."
     write_table(f"{device}-patterns", command, device, TIMES, rows, note)
     if device == "cpu":
         sides, returning = (side, LARGE_SIDE), {"MALLOC_MMAP_THRESHOLD_": "65536"}  # freed memory goes back at once

@@ -14,7 +14,7 @@ def blocks(language):
     return [
         pytest.param(code, id=f"{page.parent.name}-{page.stem}-{number}")
         for page in PAGES
-        if page.name != "tutorial.md"  # its blocks build on each other, and have a test of their own
+        if page.name not in ("tutorial.md", "your-layer.md")  # their blocks build on each other, and have own tests
         for number, code in enumerate(re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
     ]
 

@@ -39,7 +39,8 @@ def test_a_missing_extra_gives_the_line_that_installs_it(package, extra, argumen
 
 def test_every_public_name_is_in_the_api_pages():
     pages = "".join(page.read_text("utf-8") for page in (ROOT / "docs/api").glob("*.md"))
-    assert [name for name in al.__all__ if f"::: attnlayers.{name}\n" not in pages] == []
+    names = {*al.__all__, *(f"ops.{name}" for name in al.ops.__all__ if name not in al.__all__)} - {"ops"}
+    assert [name for name in names if f"::: attnlayers.{name}\n" not in pages] == []
 
 
 def test_every_public_name_imports_without_the_extras():
@@ -54,8 +55,9 @@ def documented_callables():
         item = getattr(al, name)
         if inspect.isfunction(item):
             yield pytest.param(item, ("Returns:", "Raises:"), id=name)
-        elif issubclass(item, nn.Module):
-            yield pytest.param(item, ("Raises:",), id=name)
+        elif inspect.isclass(item) and issubclass(item, nn.Module):
+            if item is not al.LayerNorm2d:  # its arguments are those of nn.LayerNorm
+                yield pytest.param(item, ("Raises:",), id=name)
             yield pytest.param(item.forward, ("Returns:", "Raises:"), id=f"{name}.forward")
 
 

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..checks import check_flags, check_int, resolve_heads
-from .context import project_qkv
 from .factory import Device, Factory
+from .layout import project_qkv
 
 
 class LinearAttention(nn.Module):

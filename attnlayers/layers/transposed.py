@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from .. import ops
 from ..checks import check_flags
 from .factory import Device, Factory
+from .layout import project_heads
 from .window import ProjectedAttention
 
 
@@ -82,7 +83,7 @@ class TransposedAttention(ProjectedAttention):
         if self.depthwise is not None:
             qkv = ops.to_tokens(self.depthwise(ops.to_map(ops.zero_masked(qkv, mask))))
         q, k, v = ops.split_qkv(qkv, self.num_heads)
-        return ops.to_map(self.proj(ops.merge_heads(ops.channel_attention(q, k, v, self.temperature, mask=mask))))
+        return project_heads(self.proj, ops.channel_attention(q, k, v, self.temperature, mask=mask))
 
     def extra_repr(self) -> str:
         """Describe the settings, for printing."""

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..checks import check_flags, check_int, check_number, floor, resolve_heads
-from .context import project_qkv
 from .factory import Device, Factory, init_normal, init_transformer
+from .layout import project_heads, project_qkv
 
 MAX_WINDOW = 64  # a window's bias has side^4 values a head
 
@@ -69,7 +69,7 @@ class BiasedAttention(ProjectedAttention):
             ValueError: If ``x``, the context or the mask has another shape.
         """
         q, k, v = project_qkv(self.qkv, x, context, self.in_dim, self.num_heads)
-        return ops.to_map(self.proj(ops.merge_heads(self.attend(q, k, v, mask))))
+        return project_heads(self.proj, self.attend(q, k, v, mask))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         """The attention itself, on (B, H, W, heads, d) maps."""

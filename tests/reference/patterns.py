@@ -55,7 +55,7 @@ def attention(q, k, v, neighbourhood, table=None, scale=None, mask=None):
     samples = []
     for sample in range(len(q)):
         if neighbourhood == ops.WHOLE:
-            pairs = dict.fromkeys(range(height * width), [(key, 0) for key in range(k.shape[1] * k.shape[2])])
+            pairs = [[(key, 0) for key in range(k.shape[1] * k.shape[2])]] * (height * width)
         else:
             pairs = keys_of_queries(neighbourhood, height, width, sample)
         is_kept = [True] * (k.shape[1] * k.shape[2]) if mask is None else mask[sample].flatten().tolist()

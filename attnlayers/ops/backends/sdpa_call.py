@@ -58,12 +58,10 @@ def _call(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) ->
 def _call_in_chunks(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:
     if q.shape[0] <= _MAX_GROUPS:
         return F.scaled_dot_product_attention(q, k, v, bias, scale=scale)
-    chunks = list(zip(*(x.split(_MAX_GROUPS) for x in (q, k, v)), strict=True))
-    biases = [bias] * len(chunks) if bias is None or len(bias) == 1 else bias.split(_MAX_GROUPS)
-    results = [
-        F.scaled_dot_product_attention(*qkv, each, scale=scale) for qkv, each in zip(chunks, biases, strict=True)
-    ]
-    return join(results, 0)
+    parts = [x.split(_MAX_GROUPS) for x in (q, k, v)]
+    biases = [bias] * len(parts[0]) if bias is None or len(bias) == 1 else bias.split(_MAX_GROUPS)
+    chunks = zip(*parts, biases, strict=True)
+    return join([F.scaled_dot_product_attention(q, k, v, bias, scale=scale) for q, k, v, bias in chunks], 0)
 
 
 @contextmanager

@@ -169,7 +169,8 @@ def _run_backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of q, k, v and the table, in float32. The last is empty if there is no table."""
-    q_gradient, k_gradient, v_gradient = (log_totals.new_zeros(x.shape) for x in (q, k, v))
+    q_gradient = log_totals.new_empty(q.shape)
+    k_gradient, v_gradient = (log_totals.new_zeros(x.shape) for x in (k, v))
     table_gradients = log_totals.new_zeros(len(q), q.shape[3], 0 if table is None else len(table))
     arguments = _inputs(q, k, v, table, mask, _unpack(labels_or_queries, keys, rows, kind, numbers), scale)
     arguments |= _token_maps(out=out, out_gradient=gradient, log_totals=log_totals)

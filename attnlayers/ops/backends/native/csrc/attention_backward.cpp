@@ -28,8 +28,8 @@ class Worker {
         v_gradient_(call, "v.gradient"),
         bias_(table, 1, neighbourhood.most_queries()),
         bias_sums_(1, table.exists() ? bias_.size() : 0),
-        keys_(key_width_, neighbourhood.most_keys()),
-        values_(value_width_, neighbourhood.most_keys()),
+        keys_(neighbourhood.most_keys(), key_width_),
+        values_(neighbourhood.most_keys(), value_width_),
         key_sums_(neighbourhood.most_keys(), key_width_),
         value_sums_(neighbourhood.most_keys(), value_width_),
         queries_(key_width_, kQueriesAtOnce),
@@ -42,13 +42,16 @@ class Worker {
         weights_(kKeysAtOnce, kQueriesAtOnce),
         score_gradients_(kKeysAtOnce, kQueriesAtOnce) {
     bias_sums_.clear();
-    totals_.clear();
   }
 
   void run(Index sample, Index head) {
     head_ = head;
-    for (Index number = 0; number < neighbourhood_.groups_per_sample(); ++number) {
-      neighbourhood_.fill(sample * neighbourhood_.groups_per_sample() + number, group_);
+    const Index groups = neighbourhood_.groups_per_sample();
+    neighbourhood_.fill(sample * groups, next_group_);
+    for (Index number = 0; number < groups; ++number) {
+      std::swap(group_, next_group_);
+      neighbourhood_.fill(sample * groups + std::min(number + 1, groups - 1), next_group_);
+      prefetched_ = 0;
       if (!bias_.serves(group_, 0, head)) {
         if (number > 0) move_bias_sums_to_table();
         bias_.lay_out(group_, 0, head);
@@ -68,10 +71,9 @@ class Worker {
   void through_group() {
     const Index keys = group_.keys.size(), queries = group_.queries.size();
     const Index* positions = group_.keys.data();
-    load_tokens(own(k_, key_width_, positions), keys, key_width_, keys_);
-    load_tokens(own(v_, value_width_, positions), keys, value_width_, values_);
-    key_sums_.clear();
-    value_sums_.clear();
+    copy_tokens(own(k_, key_width_, positions), keys, key_width_, keys_);
+    copy_tokens(own(v_, value_width_, positions), keys, value_width_, values_);
+    if (queries == 0) return;
     for (Index first = 0; first < queries; first += kQueriesAtOnce) {
       through_queries(first, std::min(kQueriesAtOnce, queries - first));
     }
@@ -85,15 +87,16 @@ class Worker {
   // A "slope" is the gradient of the output.
   void through_queries(Index first, Index count) {
     const Index* positions = group_.queries.data() + first;
-    load_tokens(own(q_, key_width_, positions), count, key_width_, queries_);
+    copy_tokens(own(q_, key_width_, positions), count, key_width_, query_tokens_);
     load_tokens(own(out_, value_width_, positions), count, value_width_, outputs_);
-    load_tokens(own(out_gradient_, value_width_, positions), count, value_width_, slopes_);
+    copy_tokens(own(out_gradient_, value_width_, positions), count, value_width_, slope_tokens_);
+    std::fill(totals_.data + count, totals_.data + kQueriesAtOnce, kInfinity);
     for (Index query = 0; query < count; ++query) {  // an empty place has no weights
       totals_.data[query] = positions[query] < 0 ? kInfinity : *own(log_totals_, 1, positions).token(query);
     }
-    scale_rows(queries_, key_width_, count, scale_, queries_);
-    transpose(queries_, key_width_, count, query_tokens_);
-    transpose(slopes_, value_width_, count, slope_tokens_);
+    scale_rows(query_tokens_, count, key_width_, scale_, query_tokens_);
+    transpose(query_tokens_, count, key_width_, queries_);
+    transpose(slope_tokens_, count, value_width_, slopes_);
     scale_rows(queries_, key_width_, count, kLog2OfE, queries_);
 
     Floats mean_slopes[kQueriesAtOnce / kLanes];  // the weighted mean of the gradients of a query's weights
@@ -105,38 +108,56 @@ class Worker {
     query_sums_.clear();
     for (Index key = 0; key < Index(group_.keys.size()); key += kKeysAtOnce) {
       const Index keys = std::min(kKeysAtOnce, Index(group_.keys.size()) - key);
-      const Matrix key_chunk = matrix_of(keys_.from(0, key), key_width_, keys);
-      const Matrix value_chunk = matrix_of(values_.from(0, key), value_width_, keys);
-      multiply(factor(key_chunk.transposed()), queries_, count, weights_, bias_.addends(0, first, key));
-      multiply(factor(value_chunk.transposed()), slopes_, count, score_gradients_);
-      through_softmax(keys, count, mean_slopes);
-      if (table_.exists()) add_to_bias_sums(key, keys, first, count);
-      multiply_add(factor(key_chunk), score_gradients_, count, query_sums_);
-      multiply_add(factor(matrix_of(score_gradients_, keys, count)), query_tokens_, key_width_, key_sums_.from(key));
-      multiply_add(factor(matrix_of(weights_, keys, count)), slope_tokens_, value_width_, value_sums_.from(key));
+      const Matrix key_chunk = matrix_of(keys_.from(key), keys, key_width_);
+      const Matrix value_chunk = matrix_of(values_.from(key), keys, value_width_);
+      multiply(factor(key_chunk), queries_, count, weights_, bias_.addends(0, first, key));
+      multiply(factor(value_chunk), slopes_, count, score_gradients_);
+      through_softmax(key, keys, first, count, mean_slopes);
+      multiply_add(factor(key_chunk.transposed()), score_gradients_, count, query_sums_);
+      const auto sum_over_queries = [&](Panel pairs, Panel tokens, Index width, Panel sums) {
+        multiply(factor(matrix_of(pairs, keys, count)), tokens, width, sums, {nullptr, first > 0 ? sums : Panel{}});
+      };
+      sum_over_queries(score_gradients_, query_tokens_, key_width_, key_sums_.from(key));
+      sum_over_queries(weights_, slope_tokens_, value_width_, value_sums_.from(key));
     }
     scale_rows(query_sums_, key_width_, count, scale_, query_sums_);
     store_tokens(query_sums_, count, key_width_, own(q_gradient_, key_width_, positions));
   }
 
-  // Turns scores into weights, and the weights' gradients into the scores'. Lanes without a query become zero.
-  void through_softmax(Index keys, Index count, const Floats* mean_slopes) const {
-    const Panel weights = weights_, gradients = score_gradients_;
-    for (Index query = 0; query < count; query += kLanes) {
-      const Floats total = totals_(0, query), mean_slope = mean_slopes[query / kLanes];
-      const Integers present = first_lanes(count - query);
-      for (Index key = 0; key < keys; ++key) {
-        const Floats weight = keep(softmax_weight(weights(key, query) - total), present);
-        weights(key, query) = weight;
-        gradients(key, query) = weight * (gradients(key, query) - mean_slope);
-      }
+  // Turns scores into weights, and the weights' gradients into the scores', which are also the bias's.
+  void through_softmax(Index first_key, Index keys, Index first_query, Index count, const Floats* mean_slopes) {
+    const Panel totals = totals_;
+    for (Index key = 0; key < keys; ++key) {
+      prefetch_next_token();
+      const Panel weights = weights_.from(key), gradients = score_gradients_.from(key);
+      const Panel sums =
+          table_.exists() ? bias_sums_.from(0, bias_.start_of_key(first_key + key) + first_query) : Panel{};
+      const auto read = [=](Index vector) { return weights(0, vector * kLanes) - totals(0, vector * kLanes); };
+      for_each_bundle(divide_up(count, kLanes), read, [=](Index first, auto exponents) {
+        const auto bundle = softmax_weights(exponents);
+        UNROLLED for (int part = 0; part < bundle.kSize; ++part) {
+          const Index query = (first + part) * kLanes;
+          const Floats gradient = bundle[part] * (gradients(0, query) - mean_slopes[first + part]);
+          weights(0, query) = bundle[part];
+          gradients(0, query) = gradient;
+          if (sums.data) sums(0, query) += gradient;
+        }
+      });
     }
   }
 
-  void add_to_bias_sums(Index first_key, Index keys, Index first_query, Index count) const {
-    for (Index key = 0; key < keys; ++key) {
-      const Panel sums = bias_sums_.from(0, bias_.start_of_key(first_key + key) + first_query);
-      for (Index query = 0; query < count; query += kLanes) sums(0, query) += score_gradients_(key, query);
+  // One head's channels are too far apart for the processor to foresee them, so they are fetched while it computes.
+  void prefetch_next_token() {
+    const Index number = prefetched_++;
+    if (number < Index(next_group_.queries.size())) {
+      const Index* position = &next_group_.queries[number];
+      for (const Maps* maps : {&q_, &q_gradient_}) own(*maps, key_width_, position).prefetch(key_width_);
+      for (const Maps* maps : {&out_, &out_gradient_}) own(*maps, value_width_, position).prefetch(value_width_);
+    }
+    if (number < Index(next_group_.keys.size())) {
+      const Index* position = &next_group_.keys[number];
+      for (const Maps* maps : {&k_, &k_gradient_}) own(*maps, key_width_, position).prefetch(key_width_);
+      for (const Maps* maps : {&v_, &v_gradient_}) own(*maps, value_width_, position).prefetch(value_width_);
     }
   }
 
@@ -162,7 +183,8 @@ class Worker {
   const float scale_;
   const Maps q_, k_, v_, out_, log_totals_, out_gradient_, q_gradient_, k_gradient_, v_gradient_;
   Index head_ = 0;
-  Group group_;
+  Group group_, next_group_;
+  Index prefetched_ = 0;  // how many of the next group's queries and keys
   GroupBias bias_;
   Buffer bias_sums_;  // the gradient of the bias as it is laid out now
   Factor factor_;

@@ -63,6 +63,19 @@ void store_tokens(Panel panel, Index count, Index channels, Tokens tokens) {
   }
 }
 
+void copy_tokens(Tokens tokens, Index count, Index channels, Panel rows) {
+  for (Index number = 0; number < count; ++number) {
+    if (tokens.position(number) < 0) {
+      std::fill_n(rows.row(number), round_up(channels, kLanes), 0.0f);
+      continue;
+    }
+    const float* source = tokens.token(number);
+    for (Index channel = 0; channel < channels; channel += kLanes) {
+      rows(number, channel) = load_at_most(source + channel, channels - channel);
+    }
+  }
+}
+
 void apply_gelu(Panel input, Index channels, Index pixels, Panel out) {
   for (Index channel = 0; channel < channels; ++channel) {
     const auto read = [=](Index vector) { return load(input.row(channel) + vector * kLanes); };

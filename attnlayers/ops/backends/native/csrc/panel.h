@@ -49,11 +49,21 @@ struct Tokens {
   Index position(Index number) const { return positions ? positions[number] : number; }
   float* token(Index number) const { return data + position(number) * step; }
   Tokens at(const Index* chosen) const { return {data, step, chosen}; }
+
+  // Starts to fetch the first token into the cache. GCC would drop a call of a function that does nothing else.
+  [[gnu::always_inline]] void prefetch(Index channels) const {
+    if (position(0) < 0) return;
+    for (Index channel = 0; channel < channels; channel += kCacheLine) __builtin_prefetch(token(0) + channel);
+    __builtin_prefetch(token(0) + channels - 1);
+  }
 };
 
 // Fills a panel from `count` tokens. The rest of the last vector of each row becomes zero.
 void load_tokens(Tokens tokens, Index count, Index channels, Panel panel);
 void store_tokens(Panel panel, Index count, Index channels, Tokens tokens);
+
+// Copies each of `count` tokens into a row of its own. The rest of the row's last vector becomes zero.
+void copy_tokens(Tokens tokens, Index count, Index channels, Panel rows);
 
 // Swaps the rows and the columns of a panel. The rest of the last vector of each new row becomes zero.
 inline void transpose(Panel source, Index rows, Index columns, Panel target) {

@@ -1,4 +1,4 @@
-"""The manual's tutorial, block by block, as a user types it. ``.ci/try-release`` also runs this from the wheel."""
+"""The manual's tutorials, block by block, as a user types them. ``.ci/try-release`` also runs these from the wheel."""
 
 import re
 import shlex
@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import pytest
 from PIL import Image
 from skimage import data as samples
 
-PAGE = Path(__file__).parents[1] / "docs/tutorial.md"
+DOCS = Path(__file__).parents[1] / "docs"
 PYTHON = [sys.executable, *(["-S"] if sys.flags.no_site else [])]
 
 
@@ -26,7 +27,16 @@ def output_of(command):
     return done.stdout, done.stderr
 
 
-def test_the_tutorial(tmp_path, monkeypatch):
+def blocks(page):
+    return re.findall(r"```\w+\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
+
+
+def rows_of(table):
+    return [line.strip("| ").split(" | ") for line in output_of(commands(table)[0])[0].splitlines()[2:]]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_with_photos(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for folder, photo in (
         ("photos", samples.astronaut()[:256, 100:356]),
@@ -34,7 +44,35 @@ def test_the_tutorial(tmp_path, monkeypatch):
     ):
         Path(folder).mkdir()
         Image.fromarray(photo).save(f"{folder}/photo.png")
-    network, training, script, table, export = re.findall(r"```\w+\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)
+
+
+def test_your_own_layer():
+    layer, check, recipe, trainings, table, _ = blocks("your-layer.md")
+    Path("mine.py").write_text(layer)
+    Path("small.toml").write_text(recipe)
+    output_of([*PYTHON, "-c", check])
+    for command in commands(trainings):
+        start, best = re.search(r"start ([\d.]+) dB, best ([\d.]+) dB", output_of(command)[1]).groups()
+        assert float(best) > float(start) + 5
+    assert '"attn_layer": "rectangles"' in Path("runs/rectangles/model/config.json").read_text()
+    stock, mine = rows_of(table)
+    assert ("stock" in stock[0], "rectangles" in mine[0]) == (True, True)
+    assert stock[1:] != mine[1:]
+    assert min(float(stock[-2]), float(mine[-2])) > 28
+
+
+def test_the_shifted_3d_windows():
+    found = {}
+    exec(blocks("your-layer.md")[-1], found)
+    q, k, v, out, table = (found[name] for name in ("q", "k", "v", "out", "table"))
+    for window in (np.s_[0, :1, :4, :4], np.s_[0, 1:3, 4:12, 12:20], np.s_[0, 3:, 12:, 28:]):
+        queries, keys, values, actual = (x[window].flatten(0, 2).transpose(0, 1) for x in (q, k, v, out))
+        assert ((queries @ keys.mT / 4).softmax(-1) @ values).allclose(actual, atol=1e-5)
+    assert table.grad.count_nonzero() == table.numel() == 3 * 15 * 15 * 4
+
+
+def test_your_own_network():
+    network, training, script, table, export = blocks("tutorial.md")
     Path("mynet.py").write_text(network)
 
     (train,) = commands(training)
@@ -48,7 +86,7 @@ def test_the_tutorial(tmp_path, monkeypatch):
     ours, bicubic = map(float, output_of([*PYTHON, "-c", script])[0].split())
     assert ours > bicubic + 0.2
 
-    rows = [line.strip("| ").split(" | ") for line in output_of(commands(table)[0])[0].splitlines()[2:]]
+    rows = rows_of(table)
     assert [row[0] for row in rows] == ["bicubic", "mlaan-x2", "my-model"]
     assert float(rows[0][-2]) < float(rows[2][-2]) < float(rows[1][-2])
 
