@@ -56,7 +56,7 @@ class EAA(nn.Module):
 
     Shapes: (B, C, H, W) to the same.
 
-    Cost: ``3 H W C^2 + H W C d`` multiply-adds in matrix products, and O(H W C) elementwise.
+    Cost: ``3 H W C^2 + H W C d`` multiply-adds, where ``d = C / num_heads``, and O(H W C) elementwise.
 
     Residual: none.
 

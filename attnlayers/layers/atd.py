@@ -54,7 +54,9 @@ class ATDLayer(nn.Module):
 
     Shapes: x (B, C, H, W) and the dictionary, (M, C) or (B, M, C), to x and the refined dictionary.
 
-    Cost: that of its four parts less one ``3 H W C^2``, plus ``mlp_ratio H W C (2 C + kernel_size^2)``.
+    Cost: that of `WindowAttention`, plus ``mlp_ratio H W C (2 C + kernel_size^2)``, plus that of `TDCA` if
+    ``use_tdca``, plus that of `ADR` if ``use_tdca and use_adr``, plus that of `ACMSA` if ``use_tdca and use_acmsa``,
+    less ``3 H W C^2`` if ``use_tdca and use_acmsa``, since the two self-attentions share one projection.
 
     Residual: it adds its own, around both parts.
 
@@ -170,7 +172,7 @@ class ATDBlock(nn.Module):
 
     Shapes: (B, C, H, W) to the same.
 
-    Cost: that of its layers, plus ``9 H W C^2``.
+    Cost: ``depth`` times that of `ATDLayer`, plus ``9 H W C^2``, less that of `ADR` if ``use_tdca and use_adr``.
 
     Residual: it adds its own.
 

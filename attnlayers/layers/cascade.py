@@ -125,7 +125,7 @@ class CascadingBlock(nn.Module):
 
     Shapes: (B, C, H, W) to the same.
 
-    Cost: that of its n units, plus ``n (n + 3) / 2 H W C^2``.
+    Cost: ``n`` times that of `unit`, plus ``n (n + 3) / 2 H W C^2`` if ``cascade``, where ``n = depth``.
 
     Residual: none; the input reaches the output through the fusions.
 

@@ -25,7 +25,8 @@ class TDCA(nn.Module):
     Shapes: x (B, C, H, W) and the dictionary, (M, C) or (B, M, C), to y (B, C, H, W) and the similarity
     map A (B, H W, M).
 
-    Cost: ``H W (C r + M r + M C) + M C (r + C)`` multiply-adds: linear in the pixels.
+    Cost: ``H W (C r + M r + M C) + M C (r + C)`` multiply-adds, where ``M = num_tokens`` and ``r = reduced_dim``:
+    linear in the pixels.
 
     Residual: none.
 
@@ -105,7 +106,7 @@ class ADR(nn.Module):
     Shapes: the dictionary, (M, C) or (B, M, C), the similarity map (B, H W, M) and x (B, C, H, W), to the
     new dictionary (B, M, C).
 
-    Cost: ``H W M C`` multiply-adds.
+    Cost: ``H W M C`` multiply-adds, where ``M = num_tokens``.
 
     Residual: the old dictionary is part of the new one.
 
@@ -180,7 +181,7 @@ class ACMSA(ProjectedAttention):
 
     Shapes: x (B, C, H, W) and the similarity map (B, H W, M), to (B, C, H, W).
 
-    Cost: ``4 H W C^2 + 2 H W C g`` multiply-adds for whole groups, and one sort.
+    Cost: ``4 H W C^2 + 2 H W C g`` multiply-adds for whole groups, where ``g = min(H W, category_size)``, and one sort.
 
     Residual: none.
 

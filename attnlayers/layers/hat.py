@@ -43,7 +43,8 @@ class CAB(nn.Module):
 
     Shapes: (B, C, H, W) to the same.
 
-    Cost: ``18 H W C (C // compress_ratio)`` multiply-adds, and ``2 C (C // squeeze_factor)`` for the gate.
+    Cost: ``18 H W C max(C // compress_ratio, 1)`` multiply-adds, plus ``2 C G`` if ``use_gate``. The gate's width is
+    ``G = max(C // squeeze_factor, 1) if squeeze_factor else max(C // 30, 6)``.
 
     Residual: none.
 
@@ -120,7 +121,7 @@ class HAB(nn.Module):
 
     Shapes: (B, C, H, W) to the same.
 
-    Cost: that of `WindowAttention` and `CAB`, plus ``2 mlp_ratio H W C^2``.
+    Cost: that of `WindowAttention`, plus that of `CAB` if ``use_cab``, plus ``2 mlp_ratio H W C^2``.
 
     Residual: it adds its own, around both parts.
 
@@ -287,7 +288,7 @@ class RHAG(nn.Module):
 
     Shapes: (B, C, H, W) to the same.
 
-    Cost: that of its blocks, plus ``9 H W C^2``.
+    Cost: ``depth`` times that of `HAB`, plus that of `OCAB` if ``use_ocab``, plus ``9 H W C^2``.
 
     Residual: it adds its own.
 

@@ -24,7 +24,7 @@ class LinearAttention(nn.Module):
 
     Shapes: (B, C, H, W) to the same.
 
-    Cost: ``2 H W C S`` multiply-adds: linear in the pixels. It has second derivatives.
+    Cost: ``2 H W C S`` multiply-adds, where ``S = num_slots``: linear in the pixels. It has second derivatives.
 
     Residual: it adds its own.
 
@@ -102,8 +102,8 @@ class SelfAttention(nn.Module):
 
     Shapes: (B, C, H, W) to the same.
 
-    Cost: ``3 H W C^2 + 2 (H W)^2 C`` multiply-adds. Memory is linear in the pixels, but quadratic for a second
-    derivative.
+    Cost: ``2 (H W)^2 C`` multiply-adds, plus ``3 H W C^2`` unless ``simplified``. Memory is linear in the pixels, but
+    quadratic for a second derivative.
 
     Residual: it adds its own.
 

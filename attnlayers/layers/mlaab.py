@@ -23,7 +23,7 @@ class MLAAB(nn.Module):
 
     Shapes: (B, C, H, W) to the same.
 
-    Cost: that of `FEM` plus that of `MLAW`.
+    Cost: that of `FEM`, plus that of `MLAW` unless ``kernel == "none"``.
 
     Residual: it adds its own, around both parts.
 

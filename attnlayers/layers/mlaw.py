@@ -56,8 +56,10 @@ class MLAW(nn.Module):
 
     Shapes: (B, C, H, W) to the same. Windows that the border cuts are smaller; nothing is padded.
 
-    Cost: with the default split and whole windows, ``4 H W C^2 + H W C (H/2 + W/2 + M^2)`` multiply-adds
-    for softmax attention, and ``3 H W C^2 + H W C d`` for additive attention. Memory is linear in the pixels.
+    Cost: for whole windows, ``4 H W C^2 + 2 H W d (rows W + columns H + windows M^2)`` multiply-adds if
+    ``kernel == "softmax"``, and ``3 H W C^2 + H W C d`` if ``kernel == "additive"``. Here ``M = window_size``,
+    ``d = C / num_heads`` and ``rows, columns, windows = head_split or (num_heads / 4, num_heads / 4, num_heads / 2)``.
+    Memory is linear in the pixels.
 
     Residual: none.
 

@@ -20,7 +20,7 @@ class ShiftConv(nn.Module):
 
     Shapes: (B, C, H, W) to (B, C', H, W), where C' is ``out_dim``.
 
-    Cost: ``H W C C'`` multiply-adds.
+    Cost: ``H W C C'`` multiply-adds, where ``C' = out_dim or C``.
 
     Residual: none.
 
@@ -72,7 +72,7 @@ class FEM(nn.Module):
 
     Shapes: (B, C, H, W) to the same.
 
-    Cost: ``2 r H W C^2`` multiply-adds, where r is ``mlp_ratio``.
+    Cost: ``2 mlp_ratio H W C^2`` multiply-adds.
 
     Residual: none.
 

@@ -76,7 +76,7 @@ class WindowAttention(BiasedAttention):
 
     Shapes: (B, C, H, W) to the same. Windows that the border cuts are smaller; nothing is padded.
 
-    Cost: ``4 H W C^2 + 2 H W C M^2`` multiply-adds for whole windows.
+    Cost: ``4 H W C^2 + 2 H W C M^2`` multiply-adds for whole windows, where ``M = window_size``.
 
     Residual: none.
 
@@ -133,7 +133,8 @@ class OCA(BiasedAttention):
 
     Shapes: (B, C, H, W) to the same.
 
-    Cost: ``4 H W C^2 + 2 H W C Mo^2`` multiply-adds for whole windows.
+    Cost: ``4 H W C^2 + 2 H W C Mo^2`` multiply-adds for whole windows, where ``M = window_size`` and
+    ``Mo = M + int(overlap_ratio M)``.
 
     Residual: none.
 
