@@ -1,34 +1,40 @@
-"""The layer contract of docs/layers/contract.md, points 1 to 7, for every layer. test_plainness.py has 8 and 9."""
+"""`check_layer` over our layers, and the promises of docs/layers/contract.md on their signatures and results."""
 
-import copy
 import inspect
 import re
+from functools import partial
 
 import pytest
 import timm
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import checkpoint
 
 import attnlayers as al
 from attnlayers.models.base import ModelWithSettings
+from attnlayers.testing import POINTS
 
 from ..helpers import gradients, randomise
 from .cases import CASES
+from .printed_cost import printed_cost
 
 every_layer = pytest.mark.parametrize("case", CASES, ids=str)
 drop_ins = pytest.mark.parametrize("case", [case for case in CASES if case.arguments == ("x",)], ids=str)
 sides = st.integers(1, 40)  # past two default windows
-sizes = st.tuples(sides, st.integers(1, 13)).flatmap(st.permutations)  # the oracles are slow for large areas
-EXACT = {"rtol": 1e-9, "atol": 1e-9}
 
 
-def multiply_adds(case, height, width, dim):
-    layer = case.build(dim, **({"shift": False} if "shift" in case.signature() else {}))
-    return al.count_cost(layer, *(x.shape for x in case.inputs(1, dim, height, width, device="meta"))).multiply_adds
+@every_layer
+def test_the_contract(case):
+    case.check(slow=True)
+
+
+@every_layer
+def test_multiply_adds_equal_the_formula_that_the_manual_prints(case):
+    whole_windows = case.settings() | ({"shift": [False]} if "shift" in case.drawn else {})
+    cost = partial(printed_cost, case.layer)
+    case.check(cost=cost, settings=whole_windows, dims=[16, 40, 216], skip=set(POINTS) - {"cost"})
 
 
 def test_every_public_layer_is_in_the_suite():
@@ -37,7 +43,14 @@ def test_every_public_layer_is_in_the_suite():
     assert layers - {al.TokenAdapter} == {case.layer for case in CASES}  # that one wraps a layer, and takes tokens
 
 
-# 1. Construction
+@every_layer
+def test_every_setting_is_drawn(case):
+    drawn = {name for other in CASES if other.layer is case.layer for name in other.settings()}
+    undrawn = case.signature().keys() - drawn - {"dim", "device", "dtype", "projected"}  # ATDLayer's parts use that
+    assert {name for name in undrawn if not name.endswith("_layer")} == set()
+
+
+# Construction
 
 
 @every_layer
@@ -77,25 +90,7 @@ def test_bad_settings_raise_at_construction(case):
             case.build(64, num_heads=6)
 
 
-# 2 and 3. Any size in any memory format, equal to the oracle
-
-
-@every_layer
-@given(data=st.data(), batch=st.integers(1, 2), dim=st.sampled_from([8, 24]), size=sizes)
-def test_output_and_gradients_equal_the_oracles(case, data, batch, dim, size):
-    height, width = size
-    torch.manual_seed(height * width)
-    settings = data.draw(case.settings())
-    memory_format = data.draw(st.sampled_from([torch.contiguous_format, torch.channels_last]))
-    layer = randomise(case.build(dim, **settings, dtype=torch.float64))
-    inputs = [
-        (x.contiguous(memory_format=memory_format) if x.ndim == 4 else x).requires_grad_()
-        for x in case.inputs(batch, dim, height, width, dtype=torch.float64)
-    ]
-    actual, expected = layer(*inputs), case.expected(layer, inputs, settings)
-    assert_close(actual, expected, **EXACT)
-    leaves = [*inputs, *layer.parameters()]
-    assert_close(gradients(actual, leaves), gradients(expected, leaves), **EXACT)
+# Results
 
 
 @every_layer
@@ -115,23 +110,12 @@ def test_float32_with_default_settings_past_two_windows_equals_the_oracle(case):
     assert_close(actual, [y.float() for y in tree_leaves(expected)])
 
 
-@every_layer
-@given(data=st.data(), size=sizes)
-def test_the_reference_forms_that_tracers_record_equal_the_oracle(case, data, size):
-    settings = data.draw(case.settings())
-    layer = randomise(case.build(8, **settings, dtype=torch.float64))
-    inputs = case.inputs(2, 8, *size, dtype=torch.float64)
-    with al.attention_backend("reference"), torch.no_grad():
-        assert_close(layer(*inputs), case.expected(layer, inputs, settings), **EXACT)
-
-
 @drop_ins
 @given(height=sides, width=sides)
 def test_a_map_keeps_its_shape_and_comes_out_channels_last(case, height, width):
     layer, x = case.small(), torch.randn(2, 16, height, 2 * width)[..., ::2]
     assert layer(x).shape == x.shape
     assert layer(x.contiguous()).is_contiguous(memory_format=torch.channels_last)
-    assert_close(layer(x), layer(x.contiguous()))
 
 
 @drop_ins
@@ -140,68 +124,17 @@ def test_a_map_of_the_wrong_shape_is_named(case):
         case.small()(torch.randn(1, 5, 7, 16))
 
 
-# 4. Independence
-
-
 @every_layer
-def test_samples_do_not_affect_each_other(case):
-    layer, inputs = randomise(case.small(dtype=torch.float64)), case.inputs(3, 16, 9, 6, dtype=torch.float64)
-    together = [y[1:2] for y in tree_leaves(layer(*inputs))]
-    assert_close(together, tree_leaves(layer(*(x[1:2] for x in inputs))), **EXACT)
-
-
-@every_layer
-def test_every_parameter_gets_a_gradient(case):
-    layer = case.small(dtype=torch.float64)
-    sum(y.sin().sum() for y in tree_leaves(layer(*case.inputs(2, 16, 9, 6, dtype=torch.float64)))).backward()
-    for name, parameter in layer.named_parameters():
-        assert parameter.grad is not None, name
-        assert parameter.grad.any() or name.endswith("norm_bias"), name  # ADR's cancels in its softmax
-
-
-@every_layer
-@pytest.mark.parametrize("grad", [True, False])
-def test_inputs_are_not_modified(case, grad):
-    inputs = [x.to(memory_format=torch.channels_last) if x.ndim == 4 else x for x in case.inputs(1, 16, 8, 8)]
-    before = copy.deepcopy(inputs)
-    with torch.set_grad_enabled(grad):
-        case.small()(*inputs)
-    assert_close(inputs, before, rtol=0, atol=0)
-
-
-# 5. Cost
-
-
-@every_layer
-@settings(max_examples=5)
-@given(down=st.integers(1, 64), across=st.integers(1, 64), dim=st.integers(4, 64).map(lambda n: 8 * n))
-def test_multiply_adds_equal_the_formula(case, down, across, dim):
-    height, width = 16 * down, 16 * across  # the formulas are for whole windows
-    assert multiply_adds(case, height, width, dim) == case.cost(height, width, dim)
-
-
-# 6. PyTorch's features
-
-
-@every_layer
-def test_bf16_autocast(case):
+def test_bf16_autocast_is_within_three_percent(case):
     layer, inputs = case.small(), case.inputs(2, 16, 9, 6)
     exact = tree_leaves(layer(*inputs))
     with torch.autocast("cpu", torch.bfloat16):
         rough = tree_leaves(layer(*inputs))
     for y, z in zip(exact, rough, strict=True):
         assert (y - z).norm() < 0.03 * y.norm()
-    assert all(each.isfinite().all() for each in gradients(rough, list(layer.parameters())))
 
 
-@every_layer
-@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16], ids=str)
-def test_after_a_change_of_dtype(case, dtype):
-    layer = case.small()
-    layer(*case.inputs(1, 16, 4, 4))
-    outputs = tree_leaves(layer.to(dtype)(*case.inputs(1, 16, 9, 6, dtype=dtype)))
-    assert outputs[0].dtype == dtype
-    assert all(y.isfinite().all() for y in outputs)
+# Other compilers and hosts
 
 
 def check_compiled(case, backend, sizes):
@@ -216,11 +149,6 @@ def check_compiled(case, backend, sizes):
         assert_close(gradients(actual, leaves), gradients(expected, leaves), rtol=1e-4, atol=1e-4)
 
 
-@every_layer
-def test_compiles_to_one_graph(case):
-    check_compiled(case, "aot_eager", [(7, 6)])
-
-
 @pytest.mark.parametrize("case", [c for c in CASES if str(c) in ("MLAAB-additive", "OCAB", "ACMSA")], ids=str)
 def test_compiles_with_inductor(case):
     check_compiled(case, "inductor", [(8, 4)])
@@ -232,23 +160,10 @@ def test_compiles_again_with_symbolic_sizes(case):
 
 
 @every_layer
-def test_activation_checkpointing(case):
-    layer, inputs = case.small(), case.inputs(2, 16, 9, 6, requires_grad=True)
-    leaves = [*inputs, *layer.parameters()]
-    assert_close(gradients(checkpoint(layer, *inputs, use_reentrant=False), leaves), gradients(layer(*inputs), leaves))
-
-
-@every_layer
-def test_nothing_is_cached(case):
-    """After a call under inference_mode, it trains, with other weights, at another size, on another device."""
-    layer, fresh = case.small(), randomise(case.small(), 0.1)
-    with torch.inference_mode():
-        layer(*case.inputs(2, 16, 9, 6))
-    layer.load_state_dict(fresh.state_dict())
-    for size in [(9, 6), (4, 11)]:
-        inputs = case.inputs(2, 16, *size)
-        assert_close(*(gradients(each(*inputs), list(each.parameters())) for each in (layer, fresh)))
-    assert tree_leaves(layer.to("meta")(*case.inputs(2, 16, 4, 11, device="meta")))[0].is_meta
+def test_after_a_call_it_runs_on_another_device(case):
+    layer, inputs = case.small(), case.inputs(2, 16, 9, 6)
+    layer(*inputs)
+    assert tree_leaves(layer.to("meta")(*(x.to("meta") for x in inputs)))[0].is_meta
 
 
 @drop_ins
@@ -258,7 +173,7 @@ def test_as_timms_attn_layer(case):
     assert block(torch.randn(2, 16, 7, 7)).shape == (2, 16, 7, 7)
 
 
-# 7. Documentation
+# Documentation
 
 
 @every_layer

@@ -1,4 +1,4 @@
-"""Points 8 and 9 of the layer contract: every layer is a plain module, which PyTorch's tools can trace."""
+"""What our layers promise beyond `check_layer`: they are plain modules, which the older tracers can record too."""
 
 import copy
 import io
@@ -7,7 +7,6 @@ import onnxruntime
 import pytest
 import torch
 from torch import nn
-from torch.export import Dim
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -38,8 +37,8 @@ def parts(layer):
     return [(name, part) for name, part in layer.named_modules() if name and not name.endswith(("units", "fusions"))]
 
 
-def check_other_sizes(case, layer, graph, sizes=OTHER_SIZES):
-    for size in sizes:
+def check_other_sizes(case, layer, graph):
+    for size in OTHER_SIZES:
         inputs = case.inputs(2, 16, *size)
         assert_close(tree_leaves(graph(*inputs)), tree_leaves(layer(*inputs)), **CLOSE)
 
@@ -54,7 +53,7 @@ def in_onnxruntime(graph):
     return run
 
 
-# 8. Hooks and children
+# Hooks and children
 
 
 @every_layer
@@ -99,7 +98,7 @@ def test_any_child_can_be_replaced(case):
 
 
 @every_layer
-def test_results_do_not_depend_on_the_grad_mode(case):
+def test_the_grad_mode_changes_no_bit_of_the_results(case):
     layer, inputs = made(case)
     expected = layer(*inputs)
     for mode in (torch.no_grad, torch.inference_mode):
@@ -122,28 +121,7 @@ def test_reset_parameters_gives_a_layer_built_on_meta_its_usual_start(case):
         assert_close(found.square().mean().sqrt(), usual.square().mean().sqrt(), rtol=tolerance, atol=0, msg=name)
 
 
-# 9. Transforms and tracers
-
-
-@every_layer
-@pytest.mark.parametrize("grad", [True, False])
-def test_vmap(case, grad):
-    layer, inputs = made(case)
-    with torch.set_grad_enabled(grad):
-        mapped = torch.vmap(layer)(*(x[:, None] for x in inputs))
-    assert_close([y[:, 0] for y in tree_leaves(mapped)], tree_leaves(layer(*inputs)), **CLOSE)
-
-
-@every_layer
-def test_func_grad(case):
-    layer, inputs = made(case)
-
-    def loss(parameters, *inputs):
-        return sum(y.sin().sum() for y in tree_leaves(torch.func.functional_call(layer, parameters, inputs)))
-
-    parameters = dict(layer.named_parameters())
-    expected = torch.autograd.grad(loss(parameters, *inputs), list(parameters.values()), materialize_grads=True)
-    assert_close(list(torch.func.grad(loss)(parameters, *inputs).values()), expected, rtol=1e-3, atol=1e-3)
+# Tracers
 
 
 @every_layer
@@ -170,21 +148,6 @@ def test_the_torchscript_onnx_exporter_is_right_at_every_size(case):
     names = list(case.arguments)
     torch.onnx.export(layer, inputs, file, dynamo=False, input_names=names, dynamic_axes={n: axes[n] for n in names})
     check_other_sizes(case, layer, in_onnxruntime(file.getvalue()))
-
-
-@every_layer
-def test_export_and_the_onnx_exporter_with_a_dynamic_height_and_width(case):
-    layer, inputs = made(case)
-    # Naming the sizes makes the export prove its graph right for all of them. H W cannot be named.
-    sides = {
-        axis: Dim.DYNAMIC if "similarity" in case.arguments else Dim(f"side{axis}", min=2, max=4096) for axis in (2, 3)
-    }
-    axes = {"x": sides, "dictionary": None, "similarity": {1: Dim.DYNAMIC}}
-    program = torch.export.export(layer, inputs, dynamic_shapes=tuple(axes[name] for name in case.arguments))
-    assert "ops.attnlayers" not in program.graph_module.code
-    check_other_sizes(case, layer, program.module(), OTHER_SIZES[:-1])
-    exported = torch.onnx.export(program, verbose=False, optimize=False)
-    check_other_sizes(case, layer, in_onnxruntime(exported.model_proto.SerializeToString()))
 
 
 @pytest.mark.parametrize("name", ["mlaan-x2", "hat-x2", "atd-light-x2", "carn-m-x2"])

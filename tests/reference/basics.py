@@ -9,10 +9,6 @@ def part(p, prefix):
     return {key[len(prefix) + 1 :]: value for key, value in p.items() if key.startswith(prefix + ".")}
 
 
-def has(p, prefix):
-    return bool(part(p, prefix))
-
-
 def tokens(x):
     """(B, C, H, W) to (B, H W, C), in row-major order."""
     return x.flatten(2).transpose(1, 2)
@@ -22,17 +18,24 @@ def like(t, x):
     return t.transpose(1, 2).reshape(x.shape[0], -1, *x.shape[2:])
 
 
-def linear(p, name, t):
-    return t @ p[f"{name}.weight"].flatten(1).T + p[f"{name}.bias"]
+def scaled(x, ratio):
+    """The channels of ``x`` times a ratio, rounded down."""
+    return math.floor(round(x.shape[1] * ratio, 6))
 
 
-def pointwise(p, name, x):
-    return like(linear(p, name, tokens(x)), x)
+def linear(p, name, t, width=-1):
+    """A ``width`` that the settings give makes this fail for a weight of another width."""
+    return t @ p[f"{name}.weight"].reshape(width, t.shape[-1]).T + p[f"{name}.bias"]
 
 
-def conv(p, name, x):
+def pointwise(p, name, x, width=-1):
+    return like(linear(p, name, tokens(x), width), x)
+
+
+def conv(p, name, x, width=-1, size=3, groups=1):
     weight = p[f"{name}.weight"]
-    return F.conv2d(x, weight, p[f"{name}.bias"], padding=weight.shape[-1] // 2, groups=x.shape[1] // weight.shape[1])
+    assert weight.shape[1:] == (x.shape[1] // groups, size, size), name
+    return F.conv2d(x, weight, p[f"{name}.bias"].reshape(width), padding=size // 2, groups=groups)
 
 
 def layer_norm(p, name, x):
@@ -69,6 +72,6 @@ def dot_product(q, k, v, scale, bias=0):
     return torch.einsum("bnqk,bknd->bqnd", weights, v)
 
 
-def split_qkv(p, x, num_heads):
-    projected = linear(p, "qkv", tokens(x)) if has(p, "qkv") else tokens(x)
-    return [each.reshape(*each.shape[:2], num_heads, -1) for each in projected.chunk(3, -1)]
+def split_qkv(p, x, num_heads, projected=False):
+    qkv = tokens(x) if projected else linear(p, "qkv", tokens(x))
+    return [each.reshape(*each.shape[:2], num_heads, -1) for each in qkv.chunk(3, -1)]

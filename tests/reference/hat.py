@@ -5,12 +5,12 @@ from .basics import (
     dot_product,
     gelu,
     groups_by,
-    has,
     layer_norm,
     like,
     linear,
     part,
     pointwise,
+    scaled,
     split_qkv,
     ungroup,
 )
@@ -21,10 +21,10 @@ def _bias(table, query_rows, query_columns, key_rows, key_columns, queries, keys
     return table[(dy + keys - 1) * (queries + keys - 1) + dx + keys - 1].permute(2, 0, 1)
 
 
-def window_attention(p, x, num_heads, window_size, shift):
+def window_attention(p, x, num_heads, window_size, shift, projected=False):
     m, width = window_size, x.shape[3]
     offset = m // 2 if shift else 0
-    q, k, v = split_qkv(p, x, num_heads)
+    q, k, v = split_qkv(p, x, num_heads, projected)
     groups = groups_by(x, lambda row, column: ((row - offset) // m, (column - offset) // m))
     results = []
     for group in groups:
@@ -51,32 +51,36 @@ def oca(p, x, num_heads, window_size, overlap_ratio):
     return like(linear(p, "proj", ungroup(results, groups).flatten(2)), x)
 
 
-def cab(p, x):
-    h = conv(p, "expand", gelu(conv(p, "compress", x)))
-    if not has(p, "gate"):
+def cab(p, x, compress_ratio=3, squeeze_factor=None, use_gate=True):
+    h = conv(p, "expand", gelu(conv(p, "compress", x, max(scaled(x, 1 / compress_ratio), 1))))
+    if not use_gate:
         return h
-    return h * pointwise(p, "gate.fc2", pointwise(p, "gate.fc1", h.mean((2, 3), keepdim=True)).relu()).sigmoid()
+    squeezed = max(x.shape[1] // 30, 6) if squeeze_factor is None else max(scaled(x, 1 / squeeze_factor), 1)
+    return (
+        h * pointwise(p, "gate.fc2", pointwise(p, "gate.fc1", h.mean((2, 3), keepdim=True), squeezed).relu()).sigmoid()
+    )
 
 
-def _feed_forward(p, x):
-    hidden = gelu(pointwise(p, "feed_forward.mlp.fc1", layer_norm(p, "feed_forward.norm", x)))
+def _feed_forward(p, x, mlp_ratio):
+    hidden = gelu(pointwise(p, "feed_forward.mlp.fc1", layer_norm(p, "feed_forward.norm", x), scaled(x, mlp_ratio)))
     return x + pointwise(p, "feed_forward.mlp.fc2", hidden)
 
 
-def hab(p, x, cab_weight=0.01, **window):
+def hab(p, x, num_heads, window_size, shift, mlp_ratio=2, cab_weight=0.01, use_cab=True, drop_path=0, **channel):
+    """In eval mode, where ``drop_path`` does nothing."""
     n = layer_norm(p, "norm", x)
-    x = x + window_attention(part(p, "attention"), n, **window)
-    return _feed_forward(p, x + cab_weight * cab(part(p, "cab"), n) if has(p, "cab") else x)
+    x = x + window_attention(part(p, "attention"), n, num_heads, window_size, shift)
+    return _feed_forward(p, x + cab_weight * cab(part(p, "cab"), n, **channel) if use_cab else x, mlp_ratio)
 
 
-def ocab(p, x, **window):
-    return _feed_forward(p, x + oca(part(p, "attention"), layer_norm(p, "norm", x), **window))
+def ocab(p, x, mlp_ratio=2, **window):
+    return _feed_forward(p, x + oca(part(p, "attention"), layer_norm(p, "norm", x), **window), mlp_ratio)
 
 
-def rhag(p, x, depth, overlap_ratio, **window):
-    h = x
+def rhag(p, x, depth, num_heads, window_size, overlap_ratio, shift=True, mlp_ratio=2, use_ocab=True, **others):
+    h, both = x, {"num_heads": num_heads, "window_size": window_size, "mlp_ratio": mlp_ratio}
     for index in range(depth):
-        h = hab(part(p, f"blocks.{index}"), h, shift=index % 2 == 1, **window)
-    if has(p, "overlap"):
-        h = ocab(part(p, "overlap.0"), h, overlap_ratio=overlap_ratio, **window)
+        h = hab(part(p, f"blocks.{index}"), h, shift=shift and index % 2 == 1, **both, **others)
+    if use_ocab:
+        h = ocab(part(p, "overlap.0"), h, overlap_ratio=overlap_ratio, **both)
     return x + conv(p, "conv", h)

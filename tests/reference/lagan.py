@@ -9,7 +9,8 @@ def double_normalised(scores):
     return a / a.sum(2, keepdim=True)
 
 
-def linear_attention(p, x, num_heads=1):
+def linear_attention(p, x, num_heads=1, num_slots=64):
+    assert p["key_memory"].shape[1] == num_slots
     heads = zip(tokens(x).chunk(num_heads, -1), p["key_memory"], p["value_memory"], strict=True)
     return x + like(torch.cat([double_normalised(f @ l1.T) @ l2 for f, l1, l2 in heads], -1), x)
 

@@ -6,12 +6,12 @@ from .basics import (
     dot_product,
     gelu,
     groups_by,
-    has,
     layer_norm,
     like,
     linear,
     part,
     pointwise,
+    scaled,
     split_qkv,
     tokens,
     ungroup,
@@ -19,7 +19,7 @@ from .basics import (
 )
 
 
-def shift_conv(p, x):
+def shift_conv(p, x, out_dim=None):
     g, (height, width) = x.shape[1] // 5, x.shape[2:]
     padded = F.pad(x, (1, 1, 1, 1))
     sources = [(0, 1), (0, -1), (1, 0), (-1, 0)]  # moving left reads from the right, and so on
@@ -27,15 +27,15 @@ def shift_conv(p, x):
         padded[:, i * g : (i + 1) * g, 1 + dy : 1 + dy + height, 1 + dx : 1 + dx + width]
         for i, (dy, dx) in enumerate(sources)
     ]
-    return pointwise(p, "mix", torch.cat([*moved, x[:, 4 * g :]], 1))
+    return pointwise(p, "mix", torch.cat([*moved, x[:, 4 * g :]], 1), out_dim or x.shape[1])
 
 
-def fem(p, x):
-    return shift_conv(part(p, "reduce"), gelu(shift_conv(part(p, "expand"), x)))
+def fem(p, x, mlp_ratio=2):
+    return shift_conv(part(p, "reduce"), gelu(shift_conv(part(p, "expand"), x, scaled(x, mlp_ratio))), x.shape[1])
 
 
 def additive_heads(p, x, groups_of_head):
-    d = p["pool"].shape[1]
+    d = x.shape[1] // len(groups_of_head)
     queries, keys = (linear(p, name, tokens(x)).split(d, -1) for name in ("query", "key"))
     heads = []
     for head, groups in enumerate(groups_of_head):
@@ -75,9 +75,9 @@ def mlaw(p, x, kernel, window_size, num_heads=None, head_split=None):
     return like(linear(p, "proj", heads(part(p, "heads"), x, groups_of_head)), x)
 
 
-def mlaab(p, x, **attention):
-    x = x + fem(part(p, "fem"), layer_norm(p, "norm1", x))
-    return x + mlaw(part(p, "attention"), layer_norm(p, "norm2", x), **attention) if has(p, "attention") else x
+def mlaab(p, x, kernel, mlp_ratio=2, **attention):
+    x = x + fem(part(p, "fem"), layer_norm(p, "norm1", x), mlp_ratio)
+    return x if kernel == "none" else x + mlaw(part(p, "attention"), layer_norm(p, "norm2", x), kernel, **attention)
 
 
 def mlaan(p, image, scale, depth, **attention):
