@@ -1,6 +1,5 @@
 """The points on work and memory. Both are counted, never timed, and on the meta device if the layer runs there."""
 
-import copy
 import inspect
 import math
 from collections.abc import Callable
@@ -15,25 +14,42 @@ from torch.utils.flop_counter import FlopCounterMode
 from ..analysis.cost import count_cost
 from .meter import Meter
 from .search import Broken, Sizes, for_all, summary
-from .subject import Draw, Subject, Unmet, run, trainable
+from .subject import Draw, Subject, run, trainable
 
 POWERS = {"linear": 1.0, "axial": 1.5, "quadratic": 2.0}  # of the number of pixels
 
 _SLACK = 1.25  # windows that the border cuts are cheaper, and a smaller map has more of them
 _FIRST_SIDE, _LAST_SIDE = 32, 512
-_MOST_OPERATORS = 10_000  # a Python loop over windows is slow on any device
+_MOST_OPERATORS, _MOST_OPERATORS_OF_A_SMALL_MAP = 10_000, 1_000  # a Python loop over windows is slow on any device
 _MOST_REAL_VALUES, _MOST_REAL_MULTIPLY_ADDS, _MOST_REAL_PIXELS = 2**25, 2**32, 2**12
 _LARGEST_WINDOW = 64
 _COMMON_MULTIPLES = (16, 48, 64, 80, 112, 144)  # of the windows that a layer may have without a setting for them
 
 
 class _Counter:
-    """Counts for one layer at any size. One that cannot run on the meta device gets real tensors."""
+    """Counts for one layer at any size: on the meta device, or else with real tensors."""
 
     def __init__(self, subject: Subject, draw: Draw) -> None:
         self.subject, self.draw, self.layer = subject, draw, subject.build(draw, perturbed=False)
-        self.is_real = False
+        with torch.no_grad(), Meter() as meter:
+            run(self.layer, subject.inputs(subject.sized(draw, 16, 16)))
+        self._use(real=meter.operators > _MOST_OPERATORS_OF_A_SMALL_MAP)  # each takes longer on the meta device
+
+    def _use(self, *, real: bool) -> None:
+        self.is_real = real
         self.multiply_adds, self.watch = cache(self._multiply_adds), cache(self._watch)
+
+    def check(self, find_fault: "Callable[[_Counter], Broken | None]") -> None:
+        """Raise the fault that the counts show, if any."""
+        try:
+            fault = find_fault(self)
+        except Exception:
+            if self.is_real:
+                raise
+            self._use(real=True)  # a layer that reads the values of its input fails on the meta device
+            fault = find_fault(self)
+        if fault:
+            raise fault
 
     def _inputs(self, height: int, width: int, device: str) -> list[Tensor]:
         with torch.device(device):
@@ -50,7 +66,7 @@ class _Counter:
     def _watch(self, side: int) -> tuple[Meter, int]:
         """The operators of a forward pass, and the bytes that it keeps for the backward pass."""
         device = "cpu" if self.is_real else "meta"
-        layer, inputs = copy.deepcopy(self.layer).to(device), self._inputs(side, side, device)
+        layer, inputs = self.subject.build(self.draw, perturbed=False).to(device), self._inputs(side, side, device)
         kept = set()  # views share a storage, which counts once
 
         def keep(x: Tensor) -> Tensor:
@@ -61,13 +77,6 @@ class _Counter:
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x), Meter() as meter:
             run(layer, inputs)
         return meter, sum(storage.nbytes() for storage in kept)
-
-    def start(self, first_count: Callable[[], object]) -> None:
-        """Try a count on the meta device, where a layer cannot read the values of its input."""
-        try:
-            first_count()
-        except Exception:
-            self.is_real = True
 
     def measures(self, side: int) -> dict[str, int]:
         meter, kept = self.watch(side)
@@ -98,54 +107,50 @@ def growth(subject: Subject) -> None:
     limit = 4 ** POWERS[subject.growth]
     first = subject.multiple_of * math.ceil(_FIRST_SIDE / subject.multiple_of)
 
-    def holds(draw: Draw) -> None:
-        counter = _Counter(subject, draw)
-        counter.start(partial(counter.watch, first))
+    def excesses(counter: _Counter, side: int) -> list[str]:
+        small, large = counter.measures(side // 2), counter.measures(side)
+        too_fast = [name for name in small if large[name] > _SLACK * limit * small[name] > 0]
+        return [f"{name} grow {large[name] / small[name]:.1f} times" for name in too_fast]
 
-        def excesses(side: int) -> list[str]:
-            small, large = counter.measures(side // 2), counter.measures(side)
-            too_fast = [name for name in small if large[name] > _SLACK * limit * small[name] > 0]
-            return [f"{name} grow {large[name] / small[name]:.1f} times" for name in too_fast]
-
+    def fault(counter: _Counter) -> Broken | None:
         side = counter.largest_side(2 * first)
-        if excesses(side):
-            while side > 2 * first and excesses(side // 2):
-                side //= 2
-            raise Broken(
-                f"from {side // 2}x{side // 2} to {side}x{side} pixels, {', and '.join(excesses(side))}, where "
-                f"growth='{subject.growth}' allows {limit:g}.\n"
-                "If that is intended, pass growth='axial' for rows and columns, or 'quadratic' for all pairs.",
-                replace(draw, height=side, width=side),
-            )
+        if not excesses(counter, side):
+            return None
+        while side > 2 * first and excesses(counter, side // 2):
+            side //= 2
+        return Broken(
+            f"from {side // 2}x{side // 2} to {side}x{side} pixels, {', and '.join(excesses(counter, side))}, where "
+            f"growth='{subject.growth}' allows {limit:g}.\n"
+            "If that is intended, pass growth='axial' for rows and columns, or 'quadratic' for all pairs.",
+            replace(counter.draw, height=side, width=side),
+        )
 
-    for_all(subject, holds, Sizes([(1, 1)]), examples=2, batches=[1])
+    for_all(subject, lambda draw: _Counter(subject, draw).check(fault), Sizes([(1, 1)]), examples=2, batches=[1])
 
 
 def cost(subject: Subject) -> None:
     if (formula := subject.cost) is None:
         return
 
-    def holds(draw: Draw) -> None:
+    def fault(counter: _Counter) -> Broken | None:
         """The draw's height and width count tiles. The formula must hold for one of the likely sides of a tile."""
-        down, across = draw.height // subject.multiple_of, draw.width // subject.multiple_of
-        sizes = [(down * side, across * side) for side in _whole_sides(subject, draw)]
-        counter, failures = _Counter(subject, draw), list[Broken]()
-        counter.start(partial(counter.multiply_adds, *sizes[0]))
-        for height, width in sizes:
-            if failures and counter.is_real and height * width > _MOST_REAL_PIXELS:
+        draw, first = counter.draw, None
+        for side in _whole_sides(subject, draw):
+            height, width = (tiles // subject.multiple_of * side for tiles in (draw.height, draw.width))
+            if first and counter.is_real and height * width > _MOST_REAL_PIXELS:
                 continue
-            counted = counter.multiply_adds(height, width)
+            counted, whole = counter.multiply_adds(height, width), replace(draw, height=height, width=width)
             try:
                 stated = float(formula(height, width, draw.dim, **draw.settings))
             except Exception as error:
-                raise Unmet(f"cost(height, width, dim, **settings) raises {summary(error)}") from error
+                return Broken(f"cost(height, width, dim, **settings) raises {summary(error)}.", whole)
             if math.isclose(counted, stated, rel_tol=1e-14, abs_tol=0.25):
-                return
-            reason = f"it takes {counted:,} multiply-adds, and the formula gives {stated:,.0f}."
-            failures.append(Broken(reason, replace(draw, height=height, width=width)))
-        raise failures[0]
+                return None
+            first = first or Broken(f"it takes {counted:,} multiply-adds, and the formula gives {stated:,.0f}.", whole)
+        return first
 
-    for_all(subject, holds, Sizes([(2, 3), (3, 1)], longer=3, shorter=3), batches=[1], thorough=True)
+    tiles = Sizes([(2, 3), (3, 1)], longer=3, shorter=3)
+    for_all(subject, lambda draw: _Counter(subject, draw).check(fault), tiles, batches=[1], thorough=True)
 
 
 def _whole_sides(subject: Subject, draw: Draw) -> list[int]:

@@ -1,5 +1,6 @@
 """The points of the layer contract, and the function that checks them."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -65,7 +66,7 @@ def check_layer(
             map: as N for ``"linear"``, as N^1.5 for ``"axial"``, or as N^2 for ``"quadratic"``.
         skip: The names of points to leave out, from `POINTS`.
         slow: Whether to add ``torch.func``, the compiler and the exporters. That resets the compiler's caches, and
-            ONNX needs the ``export`` extra.
+            ONNX needs the ``export`` extra. An exported graph that refuses some sizes gives a warning.
         dims: The widths to draw. The default is the first three of 16, 24, 32, 48, 64, 96, 128, 192 and 384 that
             the layer takes.
         multiple_of: Draw only heights and widths that are multiples of this, for a layer that takes no others.
@@ -108,6 +109,8 @@ def check_layer(
                     f"Smallest failing input: {subject.describe(broken.draw)}\n"
                     f"To leave this point out, pass skip=['{name}']."
                 ) from broken.__cause__
+    if subject.limits:
+        warnings.warn(f"{subject.name} keeps the contract, but {', and '.join(subject.limits)}", stacklevel=2)
 
 
 def _listed(name: str, values: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,7 @@ class Subject:
     oracle: Callable[..., Any] | None
     growth: str
     exported: Any = None  # the program of torch.export, which two points share
+    limits: list[str] = field(default_factory=list)  # what breaks no point, but is worth a warning
 
     @property
     def name(self) -> str:

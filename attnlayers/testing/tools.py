@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.utils.checkpoint import checkpoint
 
-from .search import blamed
+from .search import blamed, summary
 from .subject import (
     SINGLE,
     Subject,
+    expect,
     expect_close,
     expect_close_gradients,
     gradients,
@@ -23,6 +24,7 @@ from .subject import (
     trainable,
 )
 
+_EXPORTED_SIZE = (19, 22)
 _OTHER_SIZES = [(3, 2), (8, 12), (21, 34)]
 _LARGEST_SIDE = 4096
 
@@ -80,7 +82,9 @@ def onnx(subject: Subject) -> None:
 
     with _usual(subject) as (layer, _):
         program: Any = torch.onnx.export(_exported(subject, layer), verbose=False, optimize=False)
-        session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3  # errors only
+        session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options)
 
         def graph(*given: Tensor) -> list[Tensor]:
             feed = {each.name: x.numpy() for each, x in zip(session.get_inputs(), given, strict=True)}
@@ -92,11 +96,20 @@ def onnx(subject: Subject) -> None:
 def _expect_right_at(
     sizes: list[tuple[int, int]], subject: Subject, layer: nn.Module, graph: Callable[..., Any]
 ) -> None:
+    """A graph may refuse sizes, as that of padded windows does for a single window. It must not give other numbers."""
+    refusals = []
     for size in sizes:
         draw = subject.sized(subject.usual(), *(side * subject.multiple_of for side in size))
         with blamed(draw), torch.no_grad():
             inputs = subject.inputs(draw)
-            expect_close(run(graph, inputs), run(layer, inputs), SINGLE, "a graph exported at another size is wrong")
+            try:
+                found = run(graph, inputs)
+            except Exception as error:
+                refusals.append(f"its exported graph refuses {draw.height}x{draw.width} pixels ({summary(error)})")
+                expect(len(refusals) < len(sizes), f"{refusals[-1]}, and every other new size")
+            else:
+                expect_close(found, run(layer, inputs), SINGLE, "a graph exported at another size is wrong")
+    subject.limits += refusals[:1]
 
 
 def _exported(subject: Subject, layer: nn.Module) -> ExportedProgram:
@@ -105,17 +118,26 @@ def _exported(subject: Subject, layer: nn.Module) -> ExportedProgram:
     Naming the height and the width makes the export prove its graph right for all of them. That is not possible
     where an input has an axis such as H W.
     """
+    if subject.exported is not None:
+        return subject.exported
+    step, (height, width) = subject.multiple_of, _EXPORTED_SIZE
+    inputs, larger = (
+        tuple(subject.inputs(subject.sized(subject.usual(), (height + more) * step, (width + more) * step)))
+        for more in (0, 1)
+    )
+    changing = [
+        {axis: length for axis, length in enumerate(x.shape) if length != other.shape[axis]}
+        for x, other in zip(inputs, larger, strict=True)
+    ]
+    sides = {height: Dim("height", min=2, max=_LARGEST_SIDE), width: Dim("width", min=2, max=_LARGEST_SIDE)}
+    named = {length * step: side * step if step > 1 else side for length, side in sides.items()}
+    if all(length in named for each in changing for length in each.values()):
+        try:
+            axes = tuple({axis: named[length] for axis, length in each.items()} for each in changing)
+            subject.exported = torch.export.export(layer, inputs, dynamic_shapes=axes)
+        except Exception:
+            subject.limits.append("torch.export cannot prove its graph right for every height and width")
     if subject.exported is None:
-        step, usual = subject.multiple_of, subject.usual()
-        draw = subject.sized(usual, 9 * step, 6 * step)
-        inputs, larger = subject.inputs(draw), subject.inputs(subject.sized(usual, 10 * step, 7 * step))
-        lengths = [
-            {axis: length for axis, length in enumerate(x.shape) if length != other.shape[axis]}
-            for x, other in zip(inputs, larger, strict=True)
-        ]
-        height, width = (Dim(name, min=2, max=_LARGEST_SIDE) for name in ("height", "width"))
-        named = {draw.height: height * step, draw.width: width * step} if step > 1 else {9: height, 6: width}
-        can_name = all(length in named for each in lengths for length in each.values())
-        axes = [{axis: named[n] if can_name else Dim.DYNAMIC for axis, n in each.items()} for each in lengths]
-        subject.exported = torch.export.export(layer, tuple(inputs), dynamic_shapes=tuple(axes))
+        unnamed = tuple(dict.fromkeys(each, Dim.DYNAMIC) for each in changing)
+        subject.exported = torch.export.export(layer, inputs, dynamic_shapes=unnamed)
     return subject.exported

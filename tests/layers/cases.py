@@ -50,13 +50,15 @@ class Case:
     def small(self, dim=16, **others):
         return self.build(dim, **{key: values[0] for key, values in self.drawn.items()} | others)
 
-    def inputs(self, batch, dim, height, width, *, num_tokens=64, dtype=None, **other_settings):
+    def inputs(self, batch, dim, height, width, num_tokens=64, **keywords):
+        """The keywords may hold the layer's settings, beside those of a tensor."""
+        factory = {name: value for name, value in keywords.items() if name not in self.settings()}
         made = {
-            "x": lambda: torch.randn(batch, dim, height, width, dtype=dtype),
-            "dictionary": lambda: torch.randn(batch, num_tokens, dim, dtype=dtype),
-            "similarity": lambda: torch.rand(batch, height * width, num_tokens, dtype=dtype),
+            "x": torch.randn(batch, dim, height, width, **factory),
+            "dictionary": torch.randn(batch, num_tokens, dim, **factory),
+            "similarity": torch.rand(batch, height * width, num_tokens, **factory),
         }
-        return [made[name]() for name in self.arguments]
+        return [made[name] for name in self.arguments]
 
     def expected(self, layer, inputs, settings):
         return self.oracle(dict(layer.named_parameters()), *inputs, **self.fixed, **settings)

@@ -22,12 +22,15 @@ from .printed_cost import printed_cost
 
 every_layer = pytest.mark.parametrize("case", CASES, ids=str)
 drop_ins = pytest.mark.parametrize("case", [case for case in CASES if case.arguments == ("x",)], ids=str)
+# The compiler and the exporters take long, and they see all of these blocks' code within another case.
+WITHIN_OTHERS = {"FEM", "MLAAB-softmax", "MLAAB-none", "HAB", "OCAB", "ATDLayer"}
 sides = st.integers(1, 40)  # past two default windows
 
 
 @every_layer
+@pytest.mark.filterwarnings("error:.* keeps the contract, but")  # our exported graphs hold at every size
 def test_the_contract(case):
-    case.check(slow=True)
+    case.check(slow=str(case) not in WITHIN_OTHERS)
 
 
 @every_layer
@@ -35,6 +38,14 @@ def test_multiply_adds_equal_the_formula_that_the_manual_prints(case):
     whole_windows = case.settings() | ({"shift": [False]} if "shift" in case.drawn else {})
     cost = partial(printed_cost, case.layer)
     case.check(cost=cost, settings=whole_windows, dims=[16, 40, 216], skip=set(POINTS) - {"cost"})
+
+
+def test_a_printed_cost_is_the_sum_of_its_terms():
+    def layer(dim, window_size=(2, 3), use_fem=True):
+        """Cost: ``2`` times that of `FEM` if ``use_fem``, less ``H (Mh Mw)^2``, where ``Mh, Mw = window_size``."""
+
+    assert printed_cost(layer, 5, 7, 8) == 2 * (4 * 35 * 8**2) - 5 * 6**2
+    assert printed_cost(layer, 5, 7, 8, window_size=3, use_fem=False) == -5 * 9**2
 
 
 def test_every_public_layer_is_in_the_suite():

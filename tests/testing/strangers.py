@@ -54,6 +54,18 @@ class WholeWindows(nn.Module):
         return rearrange(out, "(b down across) (y x) c -> b c (down y) (across x)", b=len(x), down=x.shape[2] // 7, y=7)
 
 
+class Padded(nn.Module):
+    """``torch.export`` needs another graph for a map of a single window."""
+
+    def __init__(self, dim):
+        super().__init__()
+
+    def forward(self, x):
+        b, c, h, w = x.shape
+        windows = F.pad(x, (0, 0, 0, -h % 8)).reshape(b, c, -1, 8, w).transpose(2, 3)
+        return windows.softmax(2).transpose(2, 3).reshape(b, c, -1, w)[:, :, :h]
+
+
 class Windows(nn.Module):
     def __init__(self, dim, window_size=5):
         super().__init__()

@@ -1,9 +1,11 @@
 """`check_layer` as a stranger meets it: correct layers pass, and mistakes in the call are named."""
 
 import os
+import re
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch.nn.functional as F
@@ -48,6 +50,11 @@ def test_an_ordinary_correct_layer_passes(layer, options):
     check_layer(layer, **options)
 
 
+def test_an_exported_graph_that_refuses_some_sizes_gives_a_warning():
+    with pytest.warns(UserWarning, match="keeps the contract, but .* refuses 3x2 pixels"):
+        check_layer(strangers.Padded, skip=all_but("export"), slow=True)
+
+
 @pytest.mark.parametrize(
     ("layer", "options", "advice"),
     [
@@ -81,6 +88,12 @@ def test_the_message_says_what_to_pass(layer, options, advice):
 def test_a_bad_argument_is_a_value_error(options, message):
     with pytest.raises(ValueError, match=message):
         check_layer(**{"layer": strangers.conv} | options)
+
+
+def test_the_manual_lists_the_points_in_their_order():
+    page = (Path(__file__).parents[2] / "docs/layers/contract.md").read_text("utf-8")
+    first_column = " ".join(re.findall(r"^\| (`.*?) \|", page.split("### Complexity")[0], re.MULTILINE))
+    assert tuple(re.findall(r"\w+", first_column)) == POINTS
 
 
 SCRIPT = """
