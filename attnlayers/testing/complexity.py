@@ -137,8 +137,10 @@ def cost(subject: Subject) -> None:
         draw, first = counter.draw, None
         for side in _whole_sides(subject, draw):
             height, width = (tiles // subject.multiple_of * side for tiles in (draw.height, draw.width))
-            if first and counter.is_real and height * width > _MOST_REAL_PIXELS:
-                continue
+            if counter.is_real and height * width > _MOST_REAL_PIXELS:
+                if first and side**2 > _MOST_REAL_PIXELS:
+                    continue
+                height = width = side
             counted, whole = counter.multiply_adds(height, width), replace(draw, height=height, width=width)
             try:
                 stated = float(formula(height, width, draw.dim, **draw.settings))
