@@ -36,6 +36,7 @@ nav:
   - API reference:
       - Layers: api/layers.md
       - Operations: api/ops.md
+      - Testing: api/testing.md
       - Models: api/models.md
       - Analysis: api/analysis.md
   - Papers: papers.md

@@ -6,6 +6,7 @@ EXTRAS = {
     "export": ("onnx", "onnx_ir", "onnxruntime", "onnxscript"),
     "plot": ("matplotlib",),
     "spandrel": ("spandrel",),
+    "testing": ("hypothesis",),
     "train": ("accelerate", "filelock", "matplotlib", "msgspec", "tensorboard"),
 }
 

@@ -19,7 +19,8 @@ class CAB(nn.Module):
 
     Shapes: (B, C, H, W) to the same.
 
-    Cost: ``18 H W C (C // compress_ratio)`` multiply-adds, and ``2 C (C // squeeze_factor)`` for the gate.
+    Cost: ``18 H W C max(C // compress_ratio, 1)`` multiply-adds, plus ``2 C G`` if ``use_gate``. The gate's width is
+    ``G = max(C // squeeze_factor, 1) if squeeze_factor else max(C // 30, 6)``.
 
     Residual: none.
 

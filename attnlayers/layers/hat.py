@@ -27,7 +27,7 @@ class HAB(nn.Module):
 
     Shapes: (B, C, H, W) to the same.
 
-    Cost: that of `WindowAttention` and `CAB`, plus ``2 mlp_ratio H W C^2``.
+    Cost: that of `WindowAttention`, plus that of `CAB` if ``use_cab``, plus ``2 mlp_ratio H W C^2``.
 
     Residual: it adds its own, around both parts.
 
@@ -213,7 +213,7 @@ class RHAG(nn.Module):
 
     Shapes: (B, C, H, W) to the same.
 
-    Cost: that of its blocks, plus ``9 H W C^2``.
+    Cost: ``depth`` times that of `HAB`, plus that of `OCAB` if ``use_ocab``, plus ``9 H W C^2``.
 
     Residual: it adds its own.
 

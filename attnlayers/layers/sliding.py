@@ -21,7 +21,7 @@ class SlidingAttention(BiasedAttention):
     Shapes: (B, C, H, W) to the same. At a border the window moves inward and keeps its size. On a smaller map it is
     cut to the map.
 
-    Cost: ``4 H W C^2 + 2 H W C M^2`` multiply-adds for whole windows.
+    Cost: ``4 H W C^2 + 2 H W C M^2`` multiply-adds for whole windows, where ``M = window_size``.
 
     Residual: none.
 

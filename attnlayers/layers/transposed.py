@@ -20,7 +20,7 @@ class TransposedAttention(ProjectedAttention):
 
     Shapes: (B, C, H, W) to the same.
 
-    Cost: ``4 H W C^2 + 2 H W C d`` multiply-adds, and ``27 H W C`` more with ``depthwise``.
+    Cost: ``4 H W C^2 + 2 H W C d`` multiply-adds, plus ``27 H W C`` if ``depthwise``. Here ``d = C / num_heads``.
 
     Residual: none.
 
