@@ -52,8 +52,8 @@ def test_your_own_layer():
     Path("small.toml").write_text(recipe)
     output_of([*PYTHON, "-c", check])
     for command in commands(trainings):
-        start, best = re.search(r"start ([\d.]+) dB, best ([\d.]+) dB", output_of(command)[1]).groups()
-        assert float(best) > float(start) + 5
+        bicubic, best = re.search(r"bicubic ([\d.]+) dB, .* best ([\d.]+) dB", output_of(command)[1]).groups()
+        assert float(best) > float(bicubic) - 0.5  # from 20 dB below it
     assert '"attn_layer": "rectangles"' in Path("runs/rectangles/model/config.json").read_text()
     stock, mine = rows_of(table)
     assert ("stock" in stock[0], "rectangles" in mine[0]) == (True, True)

@@ -39,5 +39,7 @@ def _split(projected: Tensor, x: Tensor, context: Tensor | None, num_heads: int)
         return split_qkv(projected, num_heads)
     sizes = [each.shape[2:] for each in (x, context)]
     parts = projected[:, 0].split([height * width for height, width in sizes], 1)
-    own, other = (split_qkv(part.unflatten(1, size), num_heads) for part, size in zip(parts, sizes, strict=True))
+    own, other = (
+        split_qkv(part.reshape(x.shape[0], *size, -1), num_heads) for part, size in zip(parts, sizes, strict=True)
+    )
     return own[0], other[1], other[2]

@@ -19,7 +19,7 @@ class Lists(NamedTuple):
 
     queries: Tensor  # positions, (G, M)
     keys: Tensor  # positions, (G, K)
-    places: Tensor  # for each pixel, its place among the G M queries, (H W,)
+    places: Tensor  # for each pixel, its place among the G M queries, (H, W)
     rows: Tensor | None = None  # of the bias table, (1, M, K) or (G, M, K); or one matrix for each pattern
     patterns: Tensor | None = None  # which of the rows' matrices each group has, (G,)
 
@@ -34,12 +34,12 @@ def as_lists(
     """
     height, width = q.shape[1:3]
     if isinstance(neighbourhood, Groups):
-        return _of_groups(neighbourhood, height * width)
+        return _of_groups(neighbourhood, height, width)
     if isinstance(neighbourhood, Categories):
-        return _of_categories(neighbourhood)
+        return _of_categories(neighbourhood, height, width)
     if neighbourhood == WHOLE:
         queries, keys = (torch.arange(x.shape[1] * x.shape[2], device=q.device) for x in (q, k))
-        return Lists(queries[None], keys[None], queries)
+        return Lists(queries[None], keys[None], queries.reshape(height, width))
 
     vertical, horizontal = _axes(neighbourhood, height, width, q.device)
     tiles = vertical.tile[:, None] * horizontal.queries.shape[0] + horizontal.tile
@@ -48,7 +48,7 @@ def as_lists(
         _product(vertical.queries, horizontal.queries, width),
         _product(vertical.keys, horizontal.keys, width),
     )
-    lists = Lists(queries, keys, (tiles * queries.shape[1] + within).flatten())
+    lists = Lists(queries, keys, tiles * queries.shape[1] + within)
     if not with_table and not isinstance(neighbourhood, Sliding):
         return lists
     vertical_rows, horizontal_rows, patterns = vertical.rows(), horizontal.rows(), None
@@ -62,12 +62,12 @@ def as_lists(
 
 def gather(x: Tensor, positions: Tensor) -> Tensor:
     """From (B, H, W, ...) to (B, G, places, ...). An empty place gets some other pixel's value."""
-    return _select(x.flatten(1, 2), positions.clamp_min(0).flatten(-2)).unflatten(1, positions.shape[-2:])
+    return pick(x.flatten(1, 2), positions.clamp_min(0))
 
 
-def scatter(results: Tensor, lists: Lists, like: Tensor) -> Tensor:
-    """From (B, G, M, ...) to a map of the height and width of ``like``."""
-    return _select(results.flatten(1, 2), lists.places).unflatten(1, like.shape[1:3])
+def scatter(results: Tensor, lists: Lists) -> Tensor:
+    """From (B, G, M, ...) to (B, H, W, ...)."""
+    return pick(results.flatten(1, 2), lists.places)
 
 
 def visible_keys(neighbourhood: Neighbourhood, lists: Lists, mask: Tensor | None) -> Tensor:
@@ -77,29 +77,32 @@ def visible_keys(neighbourhood: Neighbourhood, lists: Lists, mask: Tensor | None
     return visible | ~is_pixel if isinstance(neighbourhood, Overlapping) else visible
 
 
-def _select(tokens: Tensor, positions: Tensor) -> Tensor:
-    """Pick from (B, N, ...) at positions that are (P,) for all samples, or (B, P)."""
-    if positions.ndim == 1:
-        return tokens.index_select(1, positions)
-    starts = torch.arange(tokens.shape[0], device=tokens.device)[:, None] * tokens.shape[1]
-    return tokens.flatten(0, 1).index_select(0, (starts + positions).flatten()).unflatten(0, positions.shape)
+def pick(tokens: Tensor, indices: Tensor) -> Tensor:
+    """Pick from (B, N, ...) by a matrix of indices for all samples, or by one for each. The result has its axes."""
+    if indices.ndim == 2:
+        picked = tokens.index_select(1, indices.flatten())
+    else:
+        starts = torch.arange(tokens.shape[0], device=tokens.device)[:, None, None] * tokens.shape[1]
+        picked = tokens.flatten(0, 1).index_select(0, (starts + indices).flatten())
+    return picked.reshape(tokens.shape[0], *indices.shape[-2:], *tokens.shape[2:])
 
 
-def _of_groups(groups: Groups, pixels: int) -> Lists:
+def _of_groups(groups: Groups, height: int, width: int) -> Lists:
     positions = groups.queries.flatten()
     numbers = torch.arange(positions.shape[0], device=positions.device)
-    places = positions.new_zeros(pixels + 1).scatter(0, positions + 1, numbers)[1:]  # the first takes the empty ones
+    places = positions.new_zeros(height * width + 1).scatter(0, positions + 1, numbers)[1:]  # EMPTY goes to the first
     rows = groups.rows[None] if groups.rows is not None and groups.rows.ndim == 2 else groups.rows
-    return Lists(groups.queries, groups.keys, places, rows)
+    return Lists(groups.queries, groups.keys, places.reshape(height, width), rows)
 
 
-def _of_categories(categories: Categories) -> Lists:
+def _of_categories(categories: Categories, height: int, width: int) -> Lists:
     tokens, size, order = categories.labels.shape[1], categories.size, categories.order()
     starts = torch.arange(_count_runs(tokens, size), device=order.device)[:, None] * size
     ranks = starts + torch.arange(size, device=order.device)
     positions = order[:, torch.minimum(ranks, 2 * tokens - 1 - ranks).clamp_min(0)]
     is_key = (ranks < tokens) | (starts > 0)  # a map smaller than one run is not filled up
-    return Lists(positions.where(ranks < tokens, EMPTY), positions.where(is_key, EMPTY), order.argsort(1))
+    places = order.argsort(1).reshape(order.shape[0], height, width)
+    return Lists(positions.where(ranks < tokens, EMPTY), positions.where(is_key, EMPTY), places)
 
 
 class _Axis:
@@ -114,13 +117,14 @@ class _Axis:
         self.length, self.dilation = length, dilation
         longest = (length + dilation - 1) // dilation
         lead = 0 if size is None else -shift % size
-        count, size = (1, longest) if size is None else (_count_runs(longest + lead, size), size)
+        count, side = (1, longest) if size is None else (_count_runs(longest + lead, size), size)
         tiles, pixels = torch.arange(dilation * count, device=device)[:, None], torch.arange(length, device=device)
-        self.lattice, self.starts = tiles // count, tiles % count * size - lead
-        self.query_steps = self.starts + torch.arange(size, device=device)
-        self.key_steps = self.starts + torch.arange(-reach, size + reach, device=device)
+        self.lattice = tiles // count
+        self.starts = (tiles - self.lattice * count) * side - lead  # ONNX has no remainder by a symbolic count
+        self.query_steps = self.starts + torch.arange(side, device=device)
+        self.key_steps = self.starts + torch.arange(-reach, side + reach, device=device)
         steps = pixels // dilation + lead
-        self.tile, self.within = pixels % dilation * count + steps // size, steps % size
+        self.tile, self.within = pixels % dilation * count + steps // side, steps - steps // side * side
 
     @property
     def queries(self) -> Tensor:

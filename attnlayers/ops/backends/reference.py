@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..groups import Groups
-from ..lists import EMPTY, Lists, as_lists, gather, scatter, visible_keys
+from ..lists import EMPTY, Lists, as_lists, gather, pick, scatter, visible_keys
 from ..neighbourhoods import COLUMNS, ROWS, Neighbourhood, Overlapping, Tiles
 from ..precision import forbidden_score, widen
 from .derivatives import with_second_derivatives
@@ -37,7 +37,7 @@ def attention(
     out = scores.softmax(-1) @ values
     if lists.rows is not None or mask is not None or isinstance(neighbourhood, Groups):
         out = out.masked_fill(scores.amax(-1, keepdim=True) < forbidden / 2, 0)  # these queries have no key
-    return scatter(out.transpose(2, 3), lists, q)
+    return scatter(out.transpose(2, 3), lists)
 
 
 def gather_keys(x: Tensor, neighbourhood: Neighbourhood, lists: Lists, mask: Tensor | None) -> Tensor:
@@ -86,8 +86,7 @@ def additive_context(q: Tensor, k: Tensor, logits: Tensor, neighbourhood: Tiles)
     is_empty = (lists.keys == EMPTY)[..., None, None]
     weights = gather(logits, lists.keys).masked_fill(is_empty, torch.finfo(logits.dtype).min).softmax(2)
     summaries = (weights * gather(q, lists.keys)).sum(2)
-    groups_of_pixels = lists.places // lists.queries.shape[1]
-    return k * summaries.index_select(1, groups_of_pixels).unflatten(1, q.shape[1:3]).to(k.dtype)
+    return k * pick(summaries, lists.places // lists.queries.shape[1]).to(k.dtype)
 
 
 def shift_channels(x: Tensor) -> Tensor:

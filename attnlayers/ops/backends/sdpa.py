@@ -62,7 +62,7 @@ def _attend_lists(
     keys, values = (gather_keys(pad_heads(x), neighbourhood, lists, mask) for x in (k, v))
     groups = (x.flatten(0, 1).transpose(1, 2) for x in (gather(pad_heads(q), lists.queries), keys, values))
     out = fused_attention(*groups, bias=bias.contiguous(), scale=scale)[..., : v.shape[-1]]
-    return scatter(out.unflatten(0, keys.shape[:2]).masked_fill(has_no_key, 0).transpose(2, 3), lists, q)
+    return scatter(out.unflatten(0, keys.shape[:2]).masked_fill(has_no_key, 0).transpose(2, 3), lists)
 
 
 def _attend_overlapping(
