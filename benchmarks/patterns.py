@@ -111,8 +111,10 @@ def milliseconds(steps: list[Callable[[], None]], rounds: int) -> list[float]:
     return [median(laps[len(steps) + index :: len(steps)]) for index in range(len(steps))]
 
 
-def time_pattern(name: str, pattern: Pattern, side: int, head_width: int, rounds: int) -> list[str]:
-    inputs, rivals, cells, winners = pattern.inputs(side, head_width), dict(pattern.rivals()), [], []
+def time_pattern(name: str, side: int, head_width: int, rounds: int, device: str) -> list[str]:
+    with torch.device(device):
+        pattern = patterns(side)[name]()
+        inputs, rivals, cells, winners = pattern.inputs(side, head_width), dict(pattern.rivals()), [], []
     expected = pattern.ours(*inputs).float()
     for rival, form in rivals.items():
         assert (form(*inputs) - expected).norm() < 0.02 * expected.norm(), f"{rival} does not compute {name}"
@@ -125,9 +127,10 @@ def time_pattern(name: str, pattern: Pattern, side: int, head_width: int, rounds
     return [name, str(head_width), *cells, "; ".join(dict.fromkeys(winners))]
 
 
-def time_flex(side: int, head_width: int, rounds: int) -> list[str]:
-    pattern, flex = patterns(side)["`Sliding(7)`"](), plain.flex(7, side)
-    *maps, table = pattern.inputs(side, head_width)
+def time_flex(side: int, head_width: int, rounds: int, device: str) -> list[str]:
+    with torch.device(device):
+        pattern, flex = patterns(side)["`Sliding(7)`"](), plain.flex(7, side)
+        *maps, table = pattern.inputs(side, head_width)
     expected = pattern.ours(*maps).float()
     assert (flex(*maps) - expected).norm() < 0.02 * expected.norm(), "flex_attention does not compute the same"
     steps = [partial(one_pass, pattern.ours, [*maps, table], False), partial(one_pass, flex, maps, False)]
@@ -137,10 +140,9 @@ def time_flex(side: int, head_width: int, rounds: int) -> list[str]:
 
 
 def times(device: str, side: int, rounds: int) -> list[list[str]]:
-    torch.set_default_device(device)
-    rows = [time_flex(side, width, rounds) for width in HEAD_WIDTHS]
-    for name, make in patterns(side).items():
-        rows += [time_pattern(name, make(), side, width, rounds) for width in HEAD_WIDTHS]
+    rows = [time_flex(side, width, rounds, device) for width in HEAD_WIDTHS]
+    for name in patterns(side):
+        rows += [time_pattern(name, side, width, rounds, device) for width in HEAD_WIDTHS]
     return rows
 
 

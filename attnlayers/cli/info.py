@@ -69,7 +69,8 @@ def global_options(
         bool, Option("--version", help="Show the version and the CPU backend.", callback=_show_version, is_eager=True)
     ] = False,
     plugins: Annotated[
-        list[Path] | None, Option("--plugin", metavar="FILE", help="Run a Python file that registers your models.")
+        list[Path] | None,
+        Option("--plugin", metavar="FILE", help="Run a Python file that registers your models or layers."),
     ] = None,
 ) -> None:
     """The options that come before a command."""

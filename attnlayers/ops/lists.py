@@ -3,6 +3,7 @@
 Nothing here branches on the size of a map, so one recorded graph serves every size.
 """
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,8 @@ from .groups import Groups
 from .neighbourhoods import WHOLE, Categories, Neighbourhood, Overlapping, Sliding, Tiles, table_sides
 
 EMPTY = -1  # a place without a pixel, or the row of a forbidden pair
+
+Grid = Tiles | Sliding | Overlapping
 
 
 class Lists(NamedTuple):
@@ -24,40 +27,35 @@ class Lists(NamedTuple):
     patterns: Tensor | None = None  # which of the rows' matrices each group has, (G,)
 
 
-def as_lists(
-    neighbourhood: Neighbourhood, q: Tensor, k: Tensor, with_table: bool, *, by_pattern: bool = False
-) -> Lists:
-    """List the groups of a neighbourhood, for these (B, H, W, ...) maps.
+def as_lists(neighbourhood: Neighbourhood, q: Tensor, k: Tensor, with_table: bool) -> Lists:
+    """List the groups of a neighbourhood, for these (B, H, W, ...) maps, in a way that can be traced.
 
-    There are ``rows`` if there is a table, or if pairs may be forbidden. With ``by_pattern``, groups that have the same
-    rows share one matrix. That depends on the indices' values, so it cannot be traced.
+    There are ``rows`` if there is a table, or if pairs may be forbidden.
     """
-    height, width = q.shape[1:3]
     if isinstance(neighbourhood, Groups):
-        return _of_groups(neighbourhood, height, width)
+        return _of_groups(neighbourhood, *q.shape[1:3])
     if isinstance(neighbourhood, Categories):
-        return _of_categories(neighbourhood, height, width)
-    if neighbourhood == WHOLE:
-        queries, keys = (torch.arange(x.shape[1] * x.shape[2], device=q.device) for x in (q, k))
-        return Lists(queries[None], keys[None], queries.reshape(height, width))
+        return _of_categories(neighbourhood, *q.shape[1:3])
+    return _of_grid(neighbourhood, q.shape[1:3], k.shape[1:3], with_table, q.device, by_pattern=False)
 
-    vertical, horizontal = _axes(neighbourhood, height, width, q.device)
-    tiles = vertical.tile[:, None] * horizontal.queries.shape[0] + horizontal.tile
-    within = vertical.within[:, None] * horizontal.queries.shape[1] + horizontal.within
-    queries, keys = (
-        _product(vertical.queries, horizontal.queries, width),
-        _product(vertical.keys, horizontal.keys, width),
-    )
-    lists = Lists(queries, keys, tiles * queries.shape[1] + within)
-    if not with_table and not isinstance(neighbourhood, Sliding):
-        return lists
-    vertical_rows, horizontal_rows, patterns = vertical.rows(), horizontal.rows(), None
-    if by_pattern and isinstance(neighbourhood, Sliding):
-        vertical_rows, vertical_pattern = vertical_rows.unique(dim=0, return_inverse=True)
-        horizontal_rows, horizontal_pattern = horizontal_rows.unique(dim=0, return_inverse=True)
-        patterns = (vertical_pattern[:, None] * len(horizontal_rows) + horizontal_pattern).flatten()
-    rows = _product(vertical_rows, horizontal_rows, table_sides(neighbourhood)[1])
-    return lists._replace(rows=rows, patterns=patterns)
+
+def kept_lists(neighbourhood: Neighbourhood, q: Tensor, k: Tensor, with_table: bool) -> Lists:
+    """As `as_lists`, but untraceable: a grid is listed only once, with one matrix of rows for each pattern."""
+    if isinstance(neighbourhood, (Groups, Categories)):
+        return as_lists(neighbourhood, q, k, with_table)
+    return _kept_grid(neighbourhood, q.shape[1:3], k.shape[1:3], with_table, q.device)
+
+
+@lru_cache(8)  # a network has few grids, and listing one takes as long as attending within it
+def _kept_grid(grid: Grid, size: torch.Size, key_size: torch.Size, with_table: bool, device: torch.device) -> Lists:
+    with torch.inference_mode(False):  # a later call may need gradients
+        lists = _of_grid(grid, size, key_size, with_table, torch.device("cpu"), by_pattern=True)
+        if lists.patterns is not None:  # the kernel keeps a bias for as long as the groups have the same pattern
+            patterns, order = lists.patterns.sort(stable=True)
+            group, within = lists.places // lists.queries.shape[1], lists.places % lists.queries.shape[1]
+            places = order.argsort()[group] * lists.queries.shape[1] + within
+            lists = Lists(lists.queries[order], lists.keys[order], places, lists.rows, patterns)
+        return Lists._make(None if x is None else x.to(device) for x in lists)
 
 
 def gather(x: Tensor, positions: Tensor) -> Tensor:
@@ -85,6 +83,33 @@ def pick(tokens: Tensor, indices: Tensor) -> Tensor:
         starts = torch.arange(tokens.shape[0], device=tokens.device)[:, None, None] * tokens.shape[1]
         picked = tokens.flatten(0, 1).index_select(0, (starts + indices).flatten())
     return picked.reshape(tokens.shape[0], *indices.shape[-2:], *tokens.shape[2:])
+
+
+def _of_grid(
+    grid: Grid, size: torch.Size, key_size: torch.Size, with_table: bool, device: torch.device, *, by_pattern: bool
+) -> Lists:
+    height, width = size
+    if grid == WHOLE:
+        queries, keys = (torch.arange(each[0] * each[1], device=device) for each in (size, key_size))
+        return Lists(queries[None], keys[None], queries.reshape(height, width))
+
+    vertical, horizontal = _axes(grid, height, width, device)
+    tiles = vertical.tile[:, None] * horizontal.queries.shape[0] + horizontal.tile
+    within = vertical.within[:, None] * horizontal.queries.shape[1] + horizontal.within
+    queries, keys = (
+        _product(vertical.queries, horizontal.queries, width),
+        _product(vertical.keys, horizontal.keys, width),
+    )
+    lists = Lists(queries, keys, tiles * queries.shape[1] + within)
+    if not with_table and not isinstance(grid, Sliding):
+        return lists
+    vertical_rows, horizontal_rows, patterns = vertical.rows(), horizontal.rows(), None
+    if by_pattern and isinstance(grid, Sliding):
+        vertical_rows, vertical_pattern = vertical_rows.unique(dim=0, return_inverse=True)
+        horizontal_rows, horizontal_pattern = horizontal_rows.unique(dim=0, return_inverse=True)
+        patterns = (vertical_pattern[:, None] * len(horizontal_rows) + horizontal_pattern).flatten()
+    rows = _product(vertical_rows, horizontal_rows, table_sides(grid)[1])
+    return lists._replace(rows=rows, patterns=patterns)
 
 
 def _of_groups(groups: Groups, height: int, width: int) -> Lists:
@@ -162,7 +187,7 @@ class _SlidingAxis(_Axis):
         return (self.query_steps[..., None] - self.key_steps[:, None] + self.size - 1).where(is_allowed, EMPTY)
 
 
-def _axes(grid: Tiles | Sliding | Overlapping, height: int, width: int, device: torch.device) -> list[_Axis]:
+def _axes(grid: Grid, height: int, width: int, device: torch.device) -> list[_Axis]:
     if isinstance(grid, Sliding):
         return [_SlidingAxis(length, device, grid) for length in (height, width)]
     if isinstance(grid, Overlapping):

@@ -130,6 +130,16 @@ def test_no_tensor_grows_faster_than_the_pixels(backend, neighbourhood):
     assert largest(64) <= 4 * largest(32)
 
 
+@every_backend
+def test_a_call_in_inference_mode_does_not_spoil_a_later_one(backend):
+    q, window = torch.randn(1, 5, 31, 1, 4), ops.Sliding(3, 4)
+    with al.attention_backend(backend):
+        with torch.inference_mode():
+            expected = ops.attention(q, q, q, window)
+        actual = ops.attention(q.requires_grad_(), q, q, window)
+    assert_near([actual, gradients(actual, [q])], [expected, gradients(oracle.attention(q, q, q, window), [q])], 1e-5)
+
+
 class Attend(nn.Module):
     def __init__(self, neighbourhood, table):
         super().__init__()

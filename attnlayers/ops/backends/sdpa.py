@@ -9,8 +9,9 @@ from einops import rearrange
 from torch import Tensor
 
 from ...torch_private import is_transforming
-from ..lists import as_lists, gather, scatter, visible_keys
+from ..lists import as_lists, gather, kept_lists, scatter, visible_keys
 from ..neighbourhoods import Categories, Neighbourhood, Overlapping, Tiles, is_special, table_sides
+from ..precision import widen
 from .reference import gather_keys, look_up_bias
 from .regions import map_tiles
 from .sdpa_call import fused_attention, pad_heads
@@ -54,15 +55,25 @@ def _attend_lists(
     mask: Tensor | None,
 ) -> Tensor:
     """The general path. Its bias has a value for each pair, so it needs more memory than the special cases do."""
-    lists = as_lists(neighbourhood, q, k, table is not None)
-    bias = q.new_zeros(()) if lists.rows is None else look_up_bias(table, lists.rows, q, -torch.inf)
-    bias = bias.masked_fill(~visible_keys(neighbourhood, lists, mask)[:, :, None, None], -torch.inf)
+    lists = (kept_lists if _is_eager(q) else as_lists)(neighbourhood, q, k, table is not None)
+    wide = widen(q.new_zeros(()))  # the gradient of a pattern's bias is a sum over its groups
+    bias = wide if lists.rows is None else look_up_bias(table, lists.rows, wide, -torch.inf)
+    if lists.patterns is not None:
+        bias = bias.index_select(0, lists.patterns)
+    bias = bias.to(q.dtype).masked_fill(~visible_keys(neighbourhood, lists, mask)[:, :, None, None], -torch.inf)
     has_no_key = bias.amax(-1, keepdim=True) == -torch.inf  # not every fused kernel gives zeros for such a query
     bias = bias.masked_fill(has_no_key, 0).expand(q.shape[0], -1, -1, -1, -1).flatten(0, 1)
     keys, values = (gather_keys(pad_heads(x), neighbourhood, lists, mask) for x in (k, v))
     groups = (x.flatten(0, 1).transpose(1, 2) for x in (gather(pad_heads(q), lists.queries), keys, values))
     out = fused_attention(*groups, bias=bias.contiguous(), scale=scale)[..., : v.shape[-1]]
     return scatter(out.unflatten(0, keys.shape[:2]).masked_fill(has_no_key, 0).transpose(2, 3), lists)
+
+
+def _is_eager(x: Tensor) -> bool:
+    """Whether a call computes at once. A graph that is being built must own its indices, since it outlives a cache."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta:
+        return False
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def _attend_overlapping(

@@ -1,14 +1,13 @@
 """Tensors and neighbourhoods as the kernels' arguments. Each tensor is checked here before a kernel sees it."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from ...groups import Groups
-from ...lists import as_lists
-from ...neighbourhoods import Categories, Neighbourhood, Overlapping, Sliding, Tiles
+from ...lists import kept_lists
+from ...neighbourhoods import Categories, Neighbourhood, Overlapping, Tiles
 
 Named = dict[str, Tensor | float | None]
 
@@ -62,22 +61,8 @@ def geometry(neighbourhood: Tiles | Overlapping | Categories, x: Tensor) -> Name
 
 def listed(neighbourhood: Neighbourhood, q: Tensor, k: Tensor, with_table: bool) -> Named:
     """Any neighbourhood as the lists of csrc/neighbourhoods.h. The kernel checks each index before it uses it."""
-    if isinstance(neighbourhood, Groups):
-        return _named_lists(neighbourhood, None, k)
-    return _listed_grid(neighbourhood, q.shape[1:3], k.shape[1:3], with_table)
-
-
-@lru_cache(8)  # a network has few patterns, and listing one takes about as long as one call
-def _listed_grid(grid: Tiles | Sliding, query_size: torch.Size, key_size: torch.Size, with_table: bool) -> Named:
-    q, k = (torch.empty(0, *size, device="cpu") for size in (query_size, key_size))
-    lists = as_lists(grid, q, k, with_table, by_pattern=True)
-    if lists.patterns is None:
-        return _named_lists(Groups(lists.queries, lists.keys, lists.rows), None, k)
-    patterns, order = lists.patterns.sort(stable=True)  # a worker keeps a bias while the groups have the same pattern
-    return _named_lists(Groups(lists.queries[order], lists.keys[order], lists.rows), patterns, k)
-
-
-def _named_lists(lists: Groups, patterns: Tensor | None, k: Tensor) -> Named:
+    lists = neighbourhood if isinstance(neighbourhood, Groups) else kept_lists(neighbourhood, q, k, with_table)
+    patterns = None if isinstance(lists, Groups) else lists.patterns
     (groups, queries), keys = lists.queries.shape, lists.keys.shape[1]
     arguments: Named = {"groups": groups, "queries_each": queries, "keys_each": keys}
     arguments |= dense("queries", lists.queries.contiguous(), (groups, queries), torch.int64)
