@@ -9,12 +9,13 @@ import pyvips
 import torch
 from skimage import data
 
+from attnlayers.devices import CPU
 from attnlayers.training.degradation_schemas import RealMix
+from attnlayers.training.restoration.sources.folder.batches import Reader
+from attnlayers.training.restoration.sources.folder.images import Folders, Images
+from attnlayers.training.restoration.sources.folder.sampling import Sampler
+from attnlayers.training.restoration.sources.folder.store import Store
 from attnlayers.training.schemas import Data
-from attnlayers.training.superres.batches import Reader
-from attnlayers.training.superres.images import Folders, Images
-from attnlayers.training.superres.sampling import Sampler
-from attnlayers.training.superres.store import Store
 
 from .report import write_table
 
@@ -25,7 +26,7 @@ MIXES = {"`bicubic`": None, "`real`, without WebP": RealMix(webp=0), "`real`": R
 
 def milliseconds(sampler: Sampler, is_resident: bool) -> float:
     resident = frozenset(table.key for table in sampler.tables() if is_resident)
-    reader, seconds = Reader(sampler, channels=3, rank=0, processes=1, resident=resident), []
+    reader, seconds = Reader(sampler, channels=3, rank=0, processes=1, resident=resident, device=CPU), []
     for step in range(WARM_UP + STEPS):
         began = time.perf_counter()
         reader.read(SETTINGS, step)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..extras import require
-from .superres.losses import LossFunction
+from .restoration.losses.functions import LossFunction
 
 AnyPath = str | os.PathLike[str]
 
@@ -57,7 +57,7 @@ def train(
     require("train", "training")
     from .launch import launch
     from .recipe import load_recipe
-    from .superres.images import Folders
+    from .restoration.sources.folder.images import Folders
 
     others = (None if path is None else Path(path).expanduser() for path in (inputs, val, val_inputs, unpaired))
     folders = Folders(Path(data).expanduser(), *others)

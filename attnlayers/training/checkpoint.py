@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..pretrained.tensors import read_safetensors, write_safetensors
 from ..storage import atomic
-from .schemas import MACHINE_KEYS, GanRecipe, SuperresRecipe, schema_of
+from .schemas import MACHINE_KEYS, GanRecipe, RestorationRecipe, schema_of
 
 FORMAT_VERSION = "1"
 CHECKPOINT = "checkpoint.safetensors"
@@ -29,7 +29,7 @@ _UNRECORDED_MIX = {
     "webp": 0,
 }
 
-AnyRecipe = TypeVar("AnyRecipe", SuperresRecipe, GanRecipe)
+AnyRecipe = TypeVar("AnyRecipe", RestorationRecipe, GanRecipe)
 
 
 class ValidationPoint(msgspec.Struct):
@@ -82,7 +82,7 @@ def load_checkpoint(path: Path) -> tuple[Record, dict[str, Tensor]]:
         raise ValueError(f"{path}: its record is damaged ({error})") from None
 
 
-def differences(stored: SuperresRecipe | GanRecipe, given: SuperresRecipe | GanRecipe) -> list[str]:
+def differences(stored: RestorationRecipe | GanRecipe, given: RestorationRecipe | GanRecipe) -> list[str]:
     """Where two recipes differ in a way that changes a run, a line a key."""
     ignored = {*MACHINE_KEYS, *(stored.idle_keys().keys() & given.idle_keys().keys())}
     if "finish.fraction" in stored.idle_keys() and "finish.patch" in given.idle_keys():

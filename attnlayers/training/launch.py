@@ -12,14 +12,14 @@ from ..devices import preferred_device, resolve_device
 from ..pretrained.loading import from_pretrained
 from .gan.run import GanRun
 from .progress import Reporter
-from .schemas import GanRecipe, SuperresRecipe
-from .superres.images import Folders
-from .superres.losses import LossFunction
-from .superres.run import SuperresRun
+from .restoration.losses.functions import LossFunction
+from .restoration.run import RestorationRun
+from .restoration.sources.folder.images import Folders
+from .schemas import GanRecipe, RestorationRecipe
 
 
 def launch(
-    recipe: SuperresRecipe | GanRecipe,
+    recipe: RestorationRecipe | GanRecipe,
     folders: Folders,
     out: Path,
     model: nn.Module | None,
@@ -30,8 +30,8 @@ def launch(
     accelerator, device = _start_processes(device_name)
     keeping_generators = torch.random.fork_rng([device] if device.type == "cuda" else [])
     with Reporter(accelerator.is_main_process, quiet) as reporter, keeping_generators, torch.enable_grad():
-        if isinstance(recipe, SuperresRecipe):
-            trained = SuperresRun(recipe, out, accelerator, device, reporter).train(folders, model, loss)
+        if isinstance(recipe, RestorationRecipe):
+            trained = RestorationRun(recipe, out, accelerator, device, reporter).train(folders, model, loss)
         elif folders != Folders(folders.data) or model is not None or loss is not None:
             raise ValueError("the single-image GAN takes one image alone: no --val, other inputs, model or loss")
         else:

@@ -14,7 +14,7 @@ from ..checks import check_choice, suggest
 from .degradation_schemas import RealMix
 from .overrides import Text, read_as, setting_types
 from .schema_types import Table
-from .schemas import GanRecipe, SuperresRecipe, schema_of
+from .schemas import GanRecipe, RestorationRecipe, schema_of
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -24,7 +24,7 @@ def shipped_recipes() -> dict[str, Path]:
     return {path.relative_to(root).with_suffix("").as_posix(): path for path in sorted(root.rglob("*.toml"))}
 
 
-def load_recipe(name: str, overrides: Mapping[str, Any] | None = None) -> SuperresRecipe | GanRecipe:
+def load_recipe(name: str, overrides: Mapping[str, Any] | None = None) -> RestorationRecipe | GanRecipe:
     """Read a file or a shipped recipe, and apply overrides such as ``{"data.batch": 8}``."""
     path, overrides = _locate(name, Path()), dict(overrides or {})
     table = _read(path, ())
@@ -88,7 +88,7 @@ def _with_override(table: dict[str, Any], key: str, value: Any) -> dict[str, Any
     """One entry of a table of weights, such as ``loss.fourier``, changes that entry and keeps the others."""
     *parents, name = key.split(".")
     changes = {name: os.fspath(value) if isinstance(value, os.PathLike) else value}
-    if schema_of(table) is SuperresRecipe:
+    if schema_of(table) is RestorationRecipe:
         loss, finish, real = table.get("loss", "l1"), _inner(table, "finish"), _inner(table, "real")
         weights = {
             "loss": loss,
@@ -124,7 +124,7 @@ def _typed(table: dict[str, Any], key: str, text: Text) -> Any:
     return read_as(text, Any)
 
 
-def _check_effects(recipe: SuperresRecipe | GanRecipe, written: Iterable[str], overridden: Collection[str]) -> None:
+def _check_effects(recipe: RestorationRecipe | GanRecipe, written: Iterable[str], overridden: Collection[str]) -> None:
     """Refuse a key that the run would ignore, unless it is inherited, or an override has switched its part off."""
     if {"steps", "minutes"} <= set(overridden):
         raise ValueError("give either steps or minutes")

@@ -94,7 +94,7 @@ def _idle(*rules: tuple[str, object, str, str]) -> IdleKeys:
     return {key: (switch, need) for keys, has_effect, switch, need in rules if not has_effect for key in keys.split()}
 
 
-class SuperresRecipe(Table, frozen=True):
+class RestorationRecipe(Table, frozen=True):
     """The recipe of an image-to-image model."""
 
     model: str | None = None
@@ -159,7 +159,7 @@ class SuperresRecipe(Table, frozen=True):
         name = str(self.data.degradation)
         return (getattr(self, name) or DEGRADATIONS[name]()) if name in DEGRADATIONS else None
 
-    def settled(self, earlier: Mapping[str, Any] | None, inherit: bool = True) -> "SuperresRecipe":
+    def settled(self, earlier: Mapping[str, Any] | None, inherit: bool = True) -> "RestorationRecipe":
         """This recipe, with whatever it leaves open about its `degradation` taken from an earlier training's.
 
         Without ``inherit``, the earlier settings apply only if the recipe itself names that degradation.
@@ -264,5 +264,5 @@ class GanRecipe(Table, frozen=True):
         )
 
 
-def schema_of(table: Mapping[str, Any]) -> type[SuperresRecipe] | type[GanRecipe]:
-    return GanRecipe if table.get("model") == "lagan" else SuperresRecipe
+def schema_of(table: Mapping[str, Any]) -> type[RestorationRecipe] | type[GanRecipe]:
+    return GanRecipe if table.get("model") == "lagan" else RestorationRecipe

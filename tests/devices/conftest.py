@@ -1,1 +1,1 @@
-from ..training.superres.conftest import images, untrained_timm  # noqa: F401
+from ..training.restoration.conftest import images, untrained_timm  # noqa: F401

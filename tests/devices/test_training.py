@@ -20,14 +20,15 @@ from attnlayers.training.degradation_schemas import RealMix
 from attnlayers.training.gan.learner import GanLearner
 from attnlayers.training.progress import Reporter
 from attnlayers.training.recipe import load_recipe, shipped_recipes
+from attnlayers.training.restoration.learner import Learner
+from attnlayers.training.restoration.model import acceleration
+from attnlayers.training.restoration.sources.folder import batches
+from attnlayers.training.restoration.sources.folder.sampling import Sampler
 from attnlayers.training.schemas import Data
-from attnlayers.training.superres import acceleration, batches
-from attnlayers.training.superres.learner import SuperresLearner
-from attnlayers.training.superres.sampling import Sampler
 
 from ..helpers import FIXTURES, noise, run, small, write
-from ..training.superres.runs import TINY, assert_same_run, command, train
-from ..training.superres.test_data import checked
+from ..training.restoration.runs import TINY, assert_same_run, command, train
+from ..training.restoration.test_data import checked
 from .watching import Calls, Waits
 
 CUDA = torch.device("cuda")
@@ -35,7 +36,7 @@ CUDA = torch.device("cuda")
 
 def learner_of(model, device=CPU, **overrides):
     recipe = load_recipe("mlaan/x4", {"data.batch": 2, "data.patch": 8} | overrides)
-    learner = SuperresLearner(model, recipe, Accelerator(), device, torch.float32)
+    learner = Learner(model, recipe, Accelerator(), device, torch.float32)
     learner.prepare(print)
     return learner
 
@@ -217,7 +218,7 @@ def test_running_out_of_memory_gives_one_line_of_advice_that_works(images, tmp_p
     for owner, method, arguments, advice in [
         (GanLearner, "step", gan, "lower pyramid.max_side or settings.dim with --set"),
         (
-            SuperresLearner,
+            Learner,
             "step",
             command(images, tmp_path / "b"),
             "add --set accumulate=4 or --set checkpointing=true",

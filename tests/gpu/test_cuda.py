@@ -15,15 +15,15 @@ import attnlayers as al
 from attnlayers.devices import CPU, float32_precision
 from attnlayers.training.checkpoint import CHECKPOINT
 from attnlayers.training.degradation_schemas import RealMix
+from attnlayers.training.restoration.sources.folder import batches
+from attnlayers.training.restoration.sources.folder.sampling import Sampler
 from attnlayers.training.schemas import Data
-from attnlayers.training.superres import batches
-from attnlayers.training.superres.sampling import Sampler
 
 from ..devices.test_training import learner_of
 from ..helpers import FIXTURES, noise, randomise, read, run, small, write
 from ..ops.parity import check_backend, every_neighbourhood
-from ..training.superres.runs import command, interrupt_at
-from ..training.superres.test_data import checked
+from ..training.restoration.runs import command, interrupt_at
+from ..training.restoration.test_data import checked
 
 DEVICE = os.environ.get("ATTNLAYERS_TEST_GPU", "cuda")
 IS_REHEARSAL = DEVICE == "cpu"

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...imaging.pixels import with_channels
-from ...pretrained.sources import hub_errors
+from ....imaging.pixels import with_channels
+from ....pretrained.sources import hub_errors
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 """From a batch of outputs and one of targets, both (B, C, H, W), to the mean loss."""

@@ -4,8 +4,8 @@ from spandrel.architectures.Compact import Compact
 from torch.testing import assert_close
 
 import attnlayers as al
-from attnlayers.training.superres import labels
-from attnlayers.training.superres.learner import SuperresLearner
+from attnlayers.training.restoration.learner import Learner
+from attnlayers.training.restoration.sources.folder import labels
 
 from ...helpers import noise, run, small, write
 from .runs import assert_same_run, command, interrupt_at, train
@@ -23,13 +23,13 @@ def teacher(tmp_path):
 @pytest.fixture
 def patches(monkeypatch):
     """Every input and target that a run learns from."""
-    seen, step = [], SuperresLearner.step
+    seen, step = [], Learner.step
 
     def watched(self, inputs, targets, *rest):
         seen.extend(zip(inputs, targets, strict=True))
         return step(self, inputs, targets, *rest)
 
-    monkeypatch.setattr(SuperresLearner, "step", watched)
+    monkeypatch.setattr(Learner, "step", watched)
     return seen
 
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from attnlayers.training.restoration.optimizers import Muon
 from attnlayers.training.state import update_average
-from attnlayers.training.superres.optimizers import Muon
 
 
 def test_muon_follows_torchs():

@@ -17,9 +17,9 @@ from torch.testing import assert_close
 import attnlayers as al
 from attnlayers.training.checkpoint import CHECKPOINT, load_checkpoint
 from attnlayers.training.recipe import load_recipe, shipped_recipes
-from attnlayers.training.superres.learner import SuperresLearner
-from attnlayers.training.superres.losses import PIXEL_LOSSES
-from attnlayers.training.superres.run import SuperresRun
+from attnlayers.training.restoration.learner import Learner
+from attnlayers.training.restoration.losses.functions import PIXEL_LOSSES
+from attnlayers.training.restoration.run import RestorationRun
 
 from ...helpers import SMALL, noise, read, run, small, write
 from .runs import TINY, assert_same_run, command, interrupt_at, train
@@ -138,10 +138,12 @@ def test_finetune_starts_from_the_bundled_weights(images, tmp_path):
 
 
 def test_a_time_budget_becomes_steps_once(images, tmp_path, monkeypatch):
-    monkeypatch.setattr("attnlayers.training.superres.run._seconds", lambda function, *rest: (function(*rest), 0.4)[1])
+    monkeypatch.setattr(
+        "attnlayers.training.restoration.run._seconds", lambda function, *rest: (function(*rest), 0.4)[1]
+    )
     interrupt_at(monkeypatch, 7)
     assert "10 steps" in train(images, tmp_path / "timed", "minutes=0.101").err  # 0.4 s a step, and 0.2 to validate
-    monkeypatch.delattr(SuperresRun, "_steps_within")
+    monkeypatch.delattr(RestorationRun, "_steps_within")
     assert "Resuming at step 6 of 10" in train(images, tmp_path / "timed", "minutes=0.101").err
     train(images, tmp_path / "counted", "steps=10")
     assert_same_run(tmp_path / "timed", tmp_path / "counted")
@@ -149,13 +151,13 @@ def test_a_time_budget_becomes_steps_once(images, tmp_path, monkeypatch):
 
 def test_a_version_1_checkpoint_opens_whole_and_resumes(tmp_path, monkeypatch):
     shutil.copytree(TINY.parent, tmp_path / "run")
-    step, states = SuperresLearner.step, []
+    step, states = Learner.step, []
 
     def watched(self, *arguments):
         states.append({key: value.clone() for key, value in self.state().items()})
         return step(self, *arguments)
 
-    monkeypatch.setattr(SuperresLearner, "step", watched)
+    monkeypatch.setattr(Learner, "step", watched)
     result = train(TINY.parent / "images", tmp_path / "run")
     assert (result.code, "Resuming at step 2 of 6" in result.err, len(states)) == (0, True, 4)
     assert_close(states[0], load_file(TINY.parent / CHECKPOINT), rtol=0, atol=0)

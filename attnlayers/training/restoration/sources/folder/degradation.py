@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...devices import send
-from ...imaging.bicubic import crop_to_multiple, quantise, resize
-from ..degradation_schemas import NO_FAULT, RealMix, Resampling
+from .....devices import send
+from .....imaging.bicubic import crop_to_multiple, quantise, resize
+from ....degradation_schemas import NO_FAULT, RealMix, Resampling
 from .compression import JPEG_BLOCK, through_jpeg, through_webp
 
 RESAMPLINGS: tuple[Resampling, ...] = get_args(Resampling)

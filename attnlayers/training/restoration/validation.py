@@ -15,8 +15,8 @@ from ...devices import float32_precision
 from ...imaging.pixels import to_float, with_channels
 from ..checkpoint import PERFECT_PSNR
 from ..degradation_schemas import RealMix
-from .degradation import degrade_image
-from .images import Images
+from .sources.folder.degradation import degrade_image
+from .sources.folder.images import Images
 
 VALIDATION_SIDE = 512
 

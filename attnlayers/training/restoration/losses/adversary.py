@@ -8,8 +8,8 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from ..schemas import SuperresRecipe
-from ..state import load_optimizers, optimizer_state, prefixed, under
+from ...schemas import RestorationRecipe
+from ...state import load_optimizers, optimizer_state, prefixed, under
 
 _SLOPE = 0.2
 
@@ -43,7 +43,9 @@ class Discriminator(nn.Module):
 class Adversary:
     """Both sides use the non-saturating logistic loss, and each takes one step on every batch."""
 
-    def __init__(self, in_chans: int, recipe: SuperresRecipe, accelerator: Accelerator, device: torch.device) -> None:
+    def __init__(
+        self, in_chans: int, recipe: RestorationRecipe, accelerator: Accelerator, device: torch.device
+    ) -> None:
         settings = recipe.discriminator
         torch.manual_seed(recipe.seed)
         self.discriminator = Discriminator(in_chans, settings.width).to(device).eval()

@@ -38,18 +38,18 @@ from ...torch_private import uncompiled
 from ...wording import counted
 from ..checkpoint import CHECKPOINT, Record, ValidationPoint
 from ..run import Run, describe_precision
-from ..schemas import Phase, SuperresRecipe
+from ..schemas import Phase, RestorationRecipe
 from ..state import under
-from .acceleration import training_dtype
-from .batches import Batches
-from .images import Folders, Images
-from .labels import Labels
-from .learner import SuperresLearner
-from .losses import LossFunction
-from .preparation import check_images, load_teacher, make_labels, settle_degradation
-from .sampling import Sampler
-from .start import starting_model
-from .store import Store
+from .learner import Learner
+from .losses.functions import LossFunction
+from .model.acceleration import training_dtype
+from .model.start import starting_model
+from .sources.folder.batches import Batches
+from .sources.folder.images import Folders, Images
+from .sources.folder.labels import Labels
+from .sources.folder.sampling import Sampler
+from .sources.folder.source import check_images, load_teacher, make_labels, settle_degradation
+from .sources.folder.store import Store
 from .validation import Validation
 
 CACHE = ".decoded-images"
@@ -58,7 +58,7 @@ CURVE = "curve.png"
 COMPARISON = "before-after.png"
 
 
-class SuperresRun(Run[SuperresRecipe]):
+class RestorationRun(Run[RestorationRecipe]):
     def train(self, folders: Folders, given: nn.Module | None = None, loss: LossFunction | None = None) -> nn.Module:
         """Train the ``given`` model, or else the recipe's. Returns it with the weights of ``out/model``."""
         if given is not None:
@@ -81,7 +81,7 @@ class SuperresRun(Run[SuperresRecipe]):
         )
         set_degradation(model, self.recipe.degradation)
         dtype = training_dtype(self.recipe, self.device, self.reporter.say)
-        self.learner = SuperresLearner(model, self.recipe, self.accelerator, self.device, dtype, loss)
+        self.learner = Learner(model, self.recipe, self.accelerator, self.device, dtype, loss)
         if state:
             self.learner.load(state)
         with self.owning(self.out / CACHE, self.out / LABELS):
@@ -101,7 +101,7 @@ class SuperresRun(Run[SuperresRecipe]):
             parameter.requires_grad_(trained.requires_grad)
         return kept.cpu()
 
-    def continuing(self, stored: SuperresRecipe) -> SuperresRecipe:
+    def continuing(self, stored: RestorationRecipe) -> RestorationRecipe:
         return self.recipe.settled(stored.degradation)
 
     def state(self) -> Mapping[str, Tensor]:

@@ -4,8 +4,8 @@ import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
-from ...imaging.datasets import ImageSet, find_set
-from ...imaging.files import find_images
+from .....imaging.datasets import ImageSet, find_set
+from .....imaging.files import find_images
 from .store import Store
 
 MAX_HELD_OUT = 8

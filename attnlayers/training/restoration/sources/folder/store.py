@@ -9,8 +9,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from ...imaging.reading import read_colours
-from ...storage import atomic, sha256
+from .....imaging.reading import read_colours
+from .....storage import atomic, sha256
 from .image_table import Entry, ImageTable
 
 _SMALL_PIXELS = 1_000_000

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...devices import CPU, float32_precision, free_memory, has_own_memory, pinned, send
-from ..schemas import Data, SuperresRecipe
+from .....devices import CPU, float32_precision, free_memory, has_own_memory, pinned, send
+from ....schemas import Data, RestorationRecipe
 from .image_table import ResidentImages, Squares
 from .patches import PatchMaker
 from .sampling import Group, Sampler
@@ -74,7 +74,7 @@ class Batches:
     def one(self, settings: Data, step: int) -> Pair:
         return self._finish(self.reader.read(settings, step), settings)
 
-    def load(self, recipe: SuperresRecipe, start: int, steps: int) -> Iterator[Pair]:
+    def load(self, recipe: RestorationRecipe, start: int, steps: int) -> Iterator[Pair]:
         """Yield the batch of each step, from ``start`` to the end of a run of this many ``steps``."""
 
         def read(step: int) -> HostBatch:

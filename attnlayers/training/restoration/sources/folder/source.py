@@ -7,12 +7,12 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 
-from ...models.adapter import as_image_model
-from ...models.image_model import ImageModel
-from ...pretrained.loading import from_pretrained
-from ...wording import counted
-from ..progress import Reporter
-from ..schemas import SuperresRecipe
+from .....models.adapter import as_image_model
+from .....models.image_model import ImageModel
+from .....pretrained.loading import from_pretrained
+from .....wording import counted
+from ....progress import Reporter
+from ....schemas import RestorationRecipe
 from .images import Images
 from .labels import Labels
 
@@ -24,8 +24,8 @@ def load_teacher(name: str, scales: list[int]) -> ImageModel:
 
 
 def settle_degradation(
-    recipe: SuperresRecipe, earlier: dict[str, Any] | None, images: Images, say: Callable[[str], object]
-) -> SuperresRecipe:
+    recipe: RestorationRecipe, earlier: dict[str, Any] | None, images: Images, say: Callable[[str], object]
+) -> RestorationRecipe:
     """A recipe that names no degradation takes the set's own inputs, or else the model's ``earlier`` one."""
     has_inputs = any(images.training.values())
     recipe = recipe.settled(earlier, inherit=not has_inputs)
@@ -43,7 +43,7 @@ def settle_degradation(
     return recipe
 
 
-def check_images(images: Images, recipe: SuperresRecipe, accelerator: Accelerator, reporter: Reporter) -> None:
+def check_images(images: Images, recipe: RestorationRecipe, accelerator: Accelerator, reporter: Reporter) -> None:
     """Decode every file, and name each one that has a problem."""
     apart = (
         "which also validate" if images.held_out is images.training else f"and {len(images.held_out)} to validate on"

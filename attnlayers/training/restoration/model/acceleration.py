@@ -6,16 +6,16 @@ from contextlib import AbstractContextManager
 import torch
 from torch import nn
 
-from ...devices import has_tensor_cores, is_out_of_memory
-from ...fused.fuse import trains_natively
-from ..schemas import SuperresRecipe
+from ....devices import has_tensor_cores, is_out_of_memory
+from ....fused.fuse import trains_natively
+from ...schemas import RestorationRecipe
 
 _GRAPHS_FOR_ONE_CLASS = 64  # its kinds of block, for each shape of batch; beyond its default of 8, PyTorch runs eagerly
 
 Say = Callable[[str], object]
 
 
-def training_dtype(recipe: SuperresRecipe, device: torch.device, say: Say) -> torch.dtype:
+def training_dtype(recipe: RestorationRecipe, device: torch.device, say: Say) -> torch.dtype:
     if recipe.precision == "auto" and device.type == "cuda" and not has_tensor_cores(device):
         say("This GPU is older than Ampere and has no fast bf16, so training runs in float32")
     is_bf16 = has_tensor_cores(device) if recipe.precision == "auto" else recipe.precision == "bf16"
@@ -23,7 +23,7 @@ def training_dtype(recipe: SuperresRecipe, device: torch.device, say: Say) -> to
 
 
 def compile_blocks(
-    blocks: list[nn.Module], recipe: SuperresRecipe, device: torch.device, trial: Callable[[], object], say: Say
+    blocks: list[nn.Module], recipe: RestorationRecipe, device: torch.device, trial: Callable[[], object], say: Say
 ) -> bool:
     """Compile the blocks if the recipe says so, and return whether any is compiled.
 

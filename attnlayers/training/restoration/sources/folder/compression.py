@@ -12,8 +12,8 @@ from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
-from ...devices import send
-from ...imaging.pixels import from_float, to_float
+from .....devices import send
+from .....imaging.pixels import from_float, to_float
 
 JPEG_BLOCK = 16  # the side of a block with 4:2:0 chroma
 _DCT_SIDE = 8

@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...models.adapter import as_image_model
-from ...models.image_model import degradation_of, set_degradation
-from ...models.registry import architecture_of, create_model, settings_of
-from ...pretrained.loading import from_pretrained
-from ..schemas import SuperresRecipe
+from ....models.adapter import as_image_model
+from ....models.image_model import degradation_of, set_degradation
+from ....models.registry import architecture_of, create_model, settings_of
+from ....pretrained.loading import from_pretrained
+from ...schemas import RestorationRecipe
 
 
-def starting_model(recipe: SuperresRecipe, say: Callable[[str], object]) -> nn.Module:
+def starting_model(recipe: RestorationRecipe, say: Callable[[str], object]) -> nn.Module:
     """The recipe's ``model``, or else one like ``init``, with each tensor of ``init`` that fits it."""
     if not recipe.init:
         if not recipe.model:

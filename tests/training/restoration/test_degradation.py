@@ -21,8 +21,8 @@ from attnlayers.training.checkpoint import CHECKPOINT, load_checkpoint, save_che
 from attnlayers.training.degradation_schemas import RealMix
 from attnlayers.training.overrides import parse_overrides
 from attnlayers.training.recipe import load_recipe
-from attnlayers.training.superres.compression import through_jpeg
-from attnlayers.training.superres.degradation import degrade_image
+from attnlayers.training.restoration.sources.folder.compression import through_jpeg
+from attnlayers.training.restoration.sources.folder.degradation import degrade_image
 
 from ...helpers import read, write
 from .runs import TINY, interrupt_at, train

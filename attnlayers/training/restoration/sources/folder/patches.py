@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...devices import send
-from ...imaging.pixels import with_channels
-from ..schemas import Data
+from .....devices import send
+from .....imaging.pixels import with_channels
+from ....schemas import Data
 from .degradation import degrade, trim
 from .image_table import ResidentImages, Squares
 from .sampling import MARGIN, Augmentation, Group

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..degradation_schemas import RealMix
-from ..schemas import Data
+from ....degradation_schemas import RealMix
+from ....schemas import Data
 from .degradation import Faults
 from .image_table import ImageTable, Squares
 from .images import Images

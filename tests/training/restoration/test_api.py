@@ -12,9 +12,9 @@ from torch.testing import assert_close
 import attnlayers as al
 from attnlayers.training.checkpoint import CHECKPOINT
 from attnlayers.training.recipe import load_recipe
-from attnlayers.training.superres.adversary import Discriminator
-from attnlayers.training.superres.degradation import degrade_image
-from attnlayers.training.superres.losses import PIXEL_LOSSES, Perceptual
+from attnlayers.training.restoration.losses.adversary import Discriminator
+from attnlayers.training.restoration.losses.functions import PIXEL_LOSSES, Perceptual
+from attnlayers.training.restoration.sources.folder.degradation import degrade_image
 
 from ...models.own import Net, UNet
 from .runs import TINY, assert_same_run, interrupt_at, train

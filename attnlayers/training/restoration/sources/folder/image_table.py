@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...devices import send
-from ...imaging.bicubic import mirrored
-from ...imaging.reading import read_colours
+from .....devices import send
+from .....imaging.bicubic import mirrored
+from .....imaging.reading import read_colours
 
 _MAPPED_FILES = 16_384  # Linux allows a process 65,530 memory maps
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ...imaging.pixels import from_float, to_float, with_channels
-from ...imaging.upscaling.in_memory import upscale
-from ...models.base import fingerprint
-from ...models.image_model import ImageModel
-from ...storage import atomic
-from ..schemas import SuperresRecipe
+from .....imaging.pixels import from_float, to_float, with_channels
+from .....imaging.upscaling.in_memory import upscale
+from .....models.base import fingerprint
+from .....models.image_model import ImageModel
+from .....storage import atomic
+from ....schemas import RestorationRecipe
 from .degradation import degrade_image
 from .image_table import Entry, ImageTable
 from .images import Images
@@ -36,7 +36,9 @@ class Labels:
     Inputs that would be smaller than a patch are left out, and counted in ``too_small``.
     """
 
-    def __init__(self, teacher: ImageModel, channels: int, recipe: SuperresRecipe, images: Images, cache: Path) -> None:
+    def __init__(
+        self, teacher: ImageModel, channels: int, recipe: RestorationRecipe, images: Images, cache: Path
+    ) -> None:
         self.teacher, self.channels, self.recipe = teacher, channels, recipe
         self.store, self.cache = images.store, cache
         self.fingerprint = fingerprint(teacher, channels, recipe.mix, recipe.distillation.crop)

@@ -5,12 +5,12 @@ from torch.testing import assert_close
 from attnlayers.devices import CPU
 from attnlayers.imaging.bicubic import quantise, reduce
 from attnlayers.training.degradation_schemas import RealMix
+from attnlayers.training.restoration.sources.folder import store
+from attnlayers.training.restoration.sources.folder.batches import Batches
+from attnlayers.training.restoration.sources.folder.images import Folders, Images
+from attnlayers.training.restoration.sources.folder.sampling import Sampler
+from attnlayers.training.restoration.validation import Validation
 from attnlayers.training.schemas import Data
-from attnlayers.training.superres import store
-from attnlayers.training.superres.batches import Batches
-from attnlayers.training.superres.images import Folders, Images
-from attnlayers.training.superres.sampling import Sampler
-from attnlayers.training.superres.validation import Validation
 
 from ...helpers import noise, write
 

@@ -12,21 +12,21 @@ from torch import Tensor, nn
 from ...fused.fuse import fused_view
 from ...models.adapter import as_image_model
 from ..run import seed_step, training_precision
-from ..schemas import SuperresRecipe
+from ..schemas import RestorationRecipe
 from ..state import load_optimizers, optimizer_state, prefixed, under, update_average
-from .acceleration import Say, compile_blocks, compiler_settings
-from .adversary import Adversary
-from .losses import PIXEL_LOSSES, LossFunction, Perceptual
+from .losses.adversary import Adversary
+from .losses.functions import PIXEL_LOSSES, LossFunction, Perceptual
+from .model.acceleration import Say, compile_blocks, compiler_settings
 from .optimizers import make_optimizers
 
 
-class SuperresLearner:
+class Learner:
     """``network`` is ``model`` behind the interface of all networks. ``own_loss`` replaces the recipe's losses."""
 
     def __init__(
         self,
         model: nn.Module,
-        recipe: SuperresRecipe,
+        recipe: RestorationRecipe,
         accelerator: Accelerator,
         device: torch.device,
         dtype: torch.dtype,

@@ -4,7 +4,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from attnlayers.training.checkpoint import CHECKPOINT
-from attnlayers.training.superres.learner import SuperresLearner
+from attnlayers.training.restoration.learner import Learner
 
 from ...helpers import FIXTURES, run
 
@@ -20,15 +20,15 @@ def train(*arguments, **options):
 
 
 def interrupt_at(monkeypatch, stop):
-    step = SuperresLearner.step
+    step = Learner.step
 
     def interrupted(self, inputs, targets, loss, index, rate):
         if index == stop:
-            monkeypatch.setattr(SuperresLearner, "step", step)
+            monkeypatch.setattr(Learner, "step", step)
             raise KeyboardInterrupt
         return step(self, inputs, targets, loss, index, rate)
 
-    monkeypatch.setattr(SuperresLearner, "step", interrupted)
+    monkeypatch.setattr(Learner, "step", interrupted)
 
 
 def assert_same_run(first, second, tolerance=0):

@@ -1,0 +1,1 @@
+"""Where batches and validation images come from: a folder of images, or a user's Dataset."""

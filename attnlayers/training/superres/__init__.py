@@ -1,1 +1,0 @@
-"""Training super-resolution networks on a set of images."""
