@@ -26,6 +26,7 @@ FORMAT_VERSION = 1
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 _CONFIG_KEYS = ["format_version", "architecture", "settings"]
+_SPANDREL = "spandrel:"  # starts the architecture's name of such a network, which its tensors alone define
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
@@ -34,7 +35,8 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, dtype: 
     """Save a model where `from_pretrained` can load it, replacing an attnlayers model that is already there.
 
     Args:
-        model: One of this package's models or one from `register_model`, compiled or not.
+        model: One of this package's models, one from `register_model`, or a network of spandrel's from
+            `from_pretrained`. It may be compiled.
         folder: The folder to write. It is created if it does not exist.
         dtype: Store the weights in this precision; ``torch.float16`` halves the file.
 
@@ -47,7 +49,7 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, dtype: 
         FileExistsError: If the folder has another program's ``config.json`` or ``model.safetensors``.
     """
     model = uncompiled(model)
-    config = config_of(model)
+    config = saved_config(model)
     weights = {key: x.to("cpu", dtype if x.is_floating_point() else None) for key, x in model.state_dict().items()}
     check_loadable(model)
     check_tensors("the model to save", weights, model.state_dict())  # a narrower dtype can overflow
@@ -64,10 +66,10 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, dtype: 
 
 def difference(model: nn.Module) -> str | None:
     """Describe how a registered model differs from the one that loading it would give, if it does."""
-    rebuilt = empty_model("the model to save", config_of(model))
+    state = {key: x.to("cpu", copy=True) for key, x in model.state_dict().items()}
+    rebuilt = empty_model("the model to save", saved_config(model), weights=state)
     if part := different_part(model, rebuilt):
         return part
-    state = {key: x.to("cpu", copy=True) for key, x in model.state_dict().items()}
     return different_behaviour(model, fill(rebuilt, "the model to save", state))
 
 
@@ -109,8 +111,8 @@ def load_folder(folder: Path, overrides: Mapping[str, Any]) -> nn.Module:
         config = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path}: not valid JSON ({error})") from None
-    model = empty_model(path, config, overrides)
     weights, header = read_safetensors(folder / WEIGHTS)
+    model = empty_model(path, config, overrides, weights)
     if "degradation" in header:
         set_degradation(model, json.loads(header["degradation"]))
     return fill(model, folder / WEIGHTS, weights)
@@ -118,6 +120,18 @@ def load_folder(folder: Path, overrides: Mapping[str, Any]) -> nn.Module:
 
 def is_registered(model: nn.Module) -> bool:
     return settings_of(model) is not None
+
+
+def can_be_saved(model: nn.Module) -> bool:
+    from .spandrel import SpandrelModel  # which imports this file
+
+    return is_registered(model) or isinstance(model, SpandrelModel)
+
+
+def saved_config(model: Any) -> dict[str, Any]:
+    """The config of a registered model, or of a network of spandrel's."""
+    is_spandrels = can_be_saved(model) and not is_registered(model)
+    return make_config(_SPANDREL + model.settings["name"], {}) if is_spandrels else config_of(model)
 
 
 def config_of(model: nn.Module) -> dict[str, Any]:
@@ -153,14 +167,20 @@ def overridden(source: object, settings: Mapping[str, Any], overrides: Mapping[s
     return {**settings, **overrides}
 
 
-def empty_model(source: object, config: Any, overrides: Mapping[str, Any] | None = None) -> nn.Module:
-    """The model that a config describes, still without its weights."""
+def empty_model(
+    source: object, config: Any, overrides: Mapping[str, Any] | None = None, weights: Mapping[str, Tensor] | None = None
+) -> nn.Module:
+    """The model that a config describes, for `fill`. Only a network of spandrel's needs the ``weights`` to be built."""
     try:
         if not isinstance(config, dict) or not isinstance(config.get("settings"), dict):
             raise ValueError("not the config of an attnlayers model")
         if (version := config.get("format_version")) != FORMAT_VERSION:
             raise ValueError(f"has format version {version!r}, not {FORMAT_VERSION}; upgrade attnlayers")
         _check_keys("key", config, _CONFIG_KEYS)
+        if weights and str(config["architecture"]).startswith(_SPANDREL):
+            from .spandrel import rebuild_with_spandrel
+
+            return rebuild_with_spandrel(weights, overrides or {})
         architecture, settings = architecture_named(config["architecture"]), config["settings"]
         if (added := _added_settings(architecture.kind)) is not None:
             settings = added | settings

@@ -93,6 +93,14 @@ def register_with_spandrel() -> None:
         spandrel.MAIN_REGISTRY.add(spandrel.ArchSupport.from_architecture(ours, before=earlier))
 
 
+def rebuild_with_spandrel(weights: Mapping[str, Tensor], overrides: Mapping[str, Any]) -> SpandrelModel:
+    """Build the network again from the ``state_dict`` of a `SpandrelModel`."""
+    require("spandrel", "loading a network of spandrel's")
+    tensors = {key.removeprefix("network."): x for key, x in weights.items()}
+    with torch.random.fork_rng([]):
+        return load_with_spandrel(Path("its weights"), Checkpoint(tensors, {}), overrides)
+
+
 def load_with_spandrel(path: Path, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> SpandrelModel:
     """Spandrel never opens the file, because its own reader would also run a TorchScript program."""
     import spandrel
