@@ -11,8 +11,9 @@ from skimage import data
 
 from attnlayers.devices import CPU
 from attnlayers.training.degradation_schemas import RealMix
+from attnlayers.training.restoration.arguments import Folders
 from attnlayers.training.restoration.sources.folder.batches import Reader
-from attnlayers.training.restoration.sources.folder.images import Folders, Images
+from attnlayers.training.restoration.sources.folder.images import Images
 from attnlayers.training.restoration.sources.folder.sampling import Sampler
 from attnlayers.training.restoration.sources.folder.store import Store
 from attnlayers.training.schemas import Data

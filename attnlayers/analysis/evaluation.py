@@ -1,148 +1,172 @@
-"""Scoring a model on a set of images."""
+"""Scoring a model on a set of images or on a Dataset, and scoring saved results."""
 
+import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from statistics import fmean
-from typing import Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
-from ..checks import check_int
-from ..imaging.bicubic import crop_to_multiple, enlarge, quantise, reduce
-from ..imaging.datasets import ImageSet, find_set
-from ..imaging.pixels import to_float, with_channels
-from ..imaging.reading import read_colours, read_header
-from ..imaging.upscaling.in_memory import upscale
+from ..devices import float32_precision
+from ..fused.fuse import fused_view
+from ..imaging.bands import header_for
+from ..imaging.bicubic import crop_to_multiple, resize
+from ..imaging.datasets import NO_INPUTS, ImageSet, find_set
+from ..imaging.items import in_order, is_dataset, keeping_generators
+from ..imaging.pixels import with_channels
+from ..imaging.upscaling.tiles import self_ensemble
 from ..models.adapter import as_image_model
 from ..models.image_model import ImageModel
-from .metrics import SSIM_WINDOW, psnr, ssim
-
-BICUBIC_SCALE = 4
-
-
-class ImageScore(NamedTuple):
-    psnr: float
-    ssim: float
-
-
-@dataclass(frozen=True)
-class Scores:
-    """What `evaluate` returns."""
-
-    psnr: float
-    """The mean over the images, in dB."""
-    ssim: float
-    """The mean over the images."""
-    images: dict[str, ImageScore]
-    """The ``psnr`` and ``ssim`` of each image, by its name."""
-    notes: list[str]
-    """What was found in the folder, where the inputs came from, and what was left out."""
-
-    def __repr__(self) -> str:
-        return f"Scores(psnr={self.psnr:.3f}, ssim={self.ssim:.4f}, notes={self.notes})"
+from ..modules import for_inference
+from .metrics import SSIM_WINDOW
+from .protocol import Protocol, check_same_bands
+from .scoring import Metrics, Reference, Scores, Tally, check_output
 
 
 def evaluate(
     model: nn.Module | Literal["bicubic"],
-    folder: str | os.PathLike[str],
+    folder: str | os.PathLike[str] | Dataset,
     *,
     inputs: str | os.PathLike[str] | None = None,
     scale: int | None = None,
     rgb: bool = False,
+    noise: float | None = None,
+    jpeg: int | None = None,
+    ensemble: bool = False,
+    range: float | None = None,
+    metrics: Metrics | None = None,
 ) -> Scores:
     """Score a model by PSNR and SSIM, as the papers do. The model is left as it is.
 
     Args:
         model: Any image-to-image module, or ``"bicubic"``.
-        folder: A folder of high-resolution originals, with or without their low-resolution inputs.
+        folder: A folder of high-resolution originals, with or without their low-resolution inputs. Or a Dataset of
+            ``(input, target)`` float tensors, which are scored as they are: on all channels, with a peak of 1, and
+            with no rounding, clamping or border.
         inputs: The folder of those inputs, if they are not found by themselves. With ``"none"``, every image of
             ``folder`` is an original.
-        scale: The upscaling factor of ``"bicubic"``, which is 4 by default. A model has its own.
+        scale: The upscaling factor of ``"bicubic"``: 4 by default, or 1 with ``noise`` or ``jpeg``.
         rgb: Score the three colours, as denoising papers do, and not luma (Y).
+        noise: Make the inputs by adding seeded Gaussian noise of this deviation, on a scale of 0 to 255. They are
+            neither clipped nor rounded.
+        jpeg: Make the inputs by JPEG compression at this quality.
+        ensemble: Average the outputs for the eight flips and rotations.
+        range: The sample value that stands for 1, such as 4095 for 12-bit data.
+        metrics: Functions of ``(output, target)``, both (1, C, H, W), that return one number, by their names.
 
     Returns:
         The means, and the scores of each image.
 
     Raises:
-        ValueError: If an image is unreadable, lacks its partner, or has the wrong size.
+        ValueError: If an image is unreadable, lacks its partner, or has the wrong size or bands, or if an item of the
+            Dataset is not a pair of finite float images.
+        TypeError: If ``folder`` is neither a path nor a Dataset.
     """
-    network = None if isinstance(model, str) and model == "bicubic" else as_image_model(model)
-    scale = scale_of(network, scale)
-    found = checked_set(Path(folder).expanduser(), scale, None if inputs is None else Path(inputs).expanduser())
-    return score_set(network, found, scale, rgb)
+    protocol = Protocol(rgb, noise, jpeg, ensemble, range)
+    is_bicubic = isinstance(model, str) and model == "bicubic"
+    if not is_bicubic and not isinstance(model, nn.Module):
+        raise TypeError(f'expected a torch.nn.Module or "bicubic", not {type(model).__name__}')
+    module = for_inference(model) if isinstance(model, nn.Module) else None
+    if is_dataset(folder, "evaluate"):
+        for name, value in {"inputs": inputs, "scale": scale, "noise": noise, "jpeg": jpeg, "range": range}.items():
+            if value is not None:
+                raise ValueError(f"{name} has no effect on a Dataset, whose items are used as they are")
+        return _score_dataset(module, folder, ensemble, metrics)
+    network = None if module is None else as_image_model(module)
+    scale = protocol.scale_of(network, scale)
+    named = None if inputs is None else Path(inputs).expanduser()
+    found = checked_set(Path(folder).expanduser(), scale, protocol, named)  # type: ignore[arg-type]
+    return score_set(network, found, scale, protocol, metrics)
 
 
-def scale_of(network: ImageModel | None, asked: int | None) -> int:
-    """Return the scale to score at. In this file, a ``network`` of None stands for bicubic enlargement."""
-    if asked is not None:
-        check_int("scale", asked)
-    if network is not None and asked not in (None, network.scale):
-        raise ValueError(f"the model enlarges by {network.scale}, not by {asked}")
-    return (asked or BICUBIC_SCALE) if network is None else network.scale
-
-
-def checked_set(folder: Path, scale: int, inputs: Path | None = None) -> ImageSet:
+def checked_set(folder: Path, scale: int, protocol: Protocol, inputs: Path | None = None) -> ImageSet:
+    if protocol.degrades and inputs not in (None, NO_INPUTS):
+        raise ValueError("--noise and --jpeg make the inputs themselves; leave out either them or --inputs")
     found = find_set(folder, scale, inputs)
+    if protocol.degrades:
+        unused = [path for path in found.supplied.values() if path]
+        return ImageSet(folder, dict.fromkeys(found.supplied), found.left_out + unused, [])
     if found.problems:
         raise ValueError(found.problems[0])
     if scale == 1 and not all(found.supplied.values()):
-        raise ValueError(
-            f"{folder}: at scale 1 each image would be its own input; name the degraded ones with --inputs"
-        )
+        advice = "add --noise or --jpeg, or name the degraded ones with --inputs"
+        raise ValueError(f"{folder}: at scale 1 each image would be its own input; {advice}")
     return found
 
 
-def protocol(scale: int, rgb: bool) -> str:
-    colour, border = "RGB" if rgb else "BT.601 Y (one grey channel as it is)", _border(scale, rgb)
-    return f"output rounded to 8 bits, {colour}, {border} border pixels cropped, float32, mean over images"
-
-
 def score_set(
-    network: ImageModel | None, found: ImageSet, scale: int, rgb: bool, advance: Callable[[], object] = lambda: None
+    network: ImageModel | None,
+    found: ImageSet,
+    scale: int,
+    protocol: Protocol,
+    metrics: Metrics | None = None,
+    advance: Callable[[], object] = lambda: None,
 ) -> Scores:
-    images, root = {}, os.path.commonpath({path.parent for path in found.supplied})
-    is_grey = network is None and all(read_header(path).channels < 3 for path in found.supplied)
-    channels = network.in_chans if network is not None else 1 if is_grey else 3
-    for original, supplied in found.supplied.items():
-        image, truth = _read_pair(original, supplied, scale)
-        images[original.relative_to(root).as_posix()] = score_image(network, with_channels(image, channels), truth, rgb)
+    """A ``network`` of None stands for bicubic enlargement."""
+    images, tally = {}, Tally(metrics, _weight(network).device)
+    channels, grey_as = (None, _grey_as(found)) if network is None else (network.in_chans, network.in_chans)
+    for original, name in found.names().items():
+        image, reference = protocol.pair(original, found.supplied[original], scale, channels, grey_as)
+        output = protocol.restore(network, image, scale)
+        images[name] = reference.score(output)
+        tally.add(output, reference)
         advance()
-    mean_psnr, mean_ssim = map(fmean, zip(*images.values(), strict=True))
-    return Scores(mean_psnr, mean_ssim, images, found.describe("MATLAB's bicubic"))
+    return Scores.of(images, found.describe(protocol.made_by(scale)), tally.means())
 
 
-def score_image(network: ImageModel | None, image: Tensor, truth: Tensor, rgb: bool = False) -> ImageScore:
-    """Enlarge a (C, H, W) input, whole if memory allows, and compare it with its original."""
-    scale = truth.shape[-1] // image.shape[-1]
-    if network is None:
-        output = enlarge(image, scale).clamp(0, 1)
-    else:
-        output = upscale(network, image, tile=max(image.shape) + network.tiling().multiple, precision="float32")
-    (output, truth), border = alike(output, truth), _border(scale, rgb)
-    return ImageScore(psnr(output, truth, border, rgb=rgb), ssim(output, truth, border, rgb=rgb))
+def score_results(
+    found: ImageSet, scale: int, border: int, protocol: Protocol, advance: Callable[[], object]
+) -> Scores:
+    """Score a set whose partners are results. An original may be larger by less than ``scale``, and is cropped."""
+    images, grey_as = {}, _grey_as(found)
+    for original, name in found.names().items():
+        result = found.supplied[original] or original
+        (truth, depth), (output, _) = protocol.read(original, None), protocol.read(result, None)
+        height, width = truth.shape[1:]
+        truth = truth if truth.shape[1:] == output.shape[1:] else crop_to_multiple(truth, scale)
+        if truth.shape[1:] != output.shape[1:]:
+            sizes = f"{output.shape[2]}x{output.shape[1]}, and its original is {width}x{height}"
+            raise ValueError(f"{result}: is {sizes}; if that was cropped to a multiple of the scale, give --scale")
+        if min(truth.shape[1:]) < SSIM_WINDOW + 2 * border:
+            raise ValueError(f"{original}: too small to score with a border of {border}")
+        check_same_bands(result, output, truth)
+        if len(output) == len(truth) == 1:
+            output = with_channels(output, grey_as)
+        images[name] = Reference(name, truth, depth, border, protocol.rgb).score(output)
+        advance()
+    return Scores.of(images, [], {})
 
 
-def alike(output: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
-    """Give the two the same channels. If either has three, both get three, and so are scored on Y as in the papers."""
-    channels = max(len(output), len(truth))
-    return with_channels(output, channels), with_channels(with_channels(truth, len(output)), channels)
+def _grey_as(found: ImageSet) -> int:
+    """Without a model to tell, a grey file in a set that has colour is scored as RGB, like Set14's in the papers."""
+    return 1 if all(header_for(path, None).channels < 3 for path in found.supplied) else 3
 
 
-def _border(scale: int, rgb: bool) -> int:
-    """Super-resolution papers crop ``scale`` pixels from each side, and denoising papers crop nothing."""
-    return 0 if rgb and scale == 1 else scale
+def _weight(module: nn.Module | None) -> Tensor:
+    """A tensor of the module's device and dtype."""
+    return next(iter(() if module is None else module.parameters()), torch.zeros(()))
 
 
-def _read_pair(original: Path, supplied: Path | None, scale: int) -> tuple[Tensor, Tensor]:
-    truth = crop_to_multiple(to_float(read_colours(original), torch.float64), scale)
-    height, width = truth.shape[1:]
-    if min(height, width) < SSIM_WINDOW + 2 * scale:
-        raise ValueError(f"{original}: too small to score at x{scale}")
-    image = quantise(reduce(truth, scale)) if supplied is None else to_float(read_colours(supplied), torch.float64)
-    if image.shape[1:] != (height // scale, width // scale):
-        sizes = f"{image.shape[2]}x{image.shape[1]}, not {width // scale}x{height // scale}"
-        raise ValueError(f"{supplied}: is {sizes}, which is its original reduced by {scale}")
-    return image, truth
+def _score_dataset(module: nn.Module | None, dataset: Any, ensemble: bool, metrics: Metrics | None) -> Scores:
+    weight = _weight(module)
+    images, tally = {}, Tally(metrics, weight.device)
+    with torch.no_grad(), float32_precision(tf32=False), keeping_generators():
+        fused = None if module is None else fused_view(module)
+        for index, item in enumerate(in_order(dataset, "the Dataset")):
+            _, height, width = item.target.shape
+            forward = partial(resize, size=(height, width)) if fused is None else fused
+            batch = item.input[None].to(weight, copy=True)
+            output = self_ensemble(forward, batch) if ensemble and fused is not None else forward(batch)
+            check_output(output, item.target[None].shape, item.name)
+            if not output.isfinite().all():
+                raise ValueError(f"for {item.name} the model's output is not finite")
+            images[str(index)] = (reference := Reference(item.name, item.target)).score(output[0])
+            tally.add(output[0], reference)
+    notes = ["The Dataset's items are scored as they are: on all channels, unrounded, with no border"]
+    if any(math.isnan(score.ssim) for score in images.values()):
+        notes.append(f"SSIM is NaN for an image with a side of under {SSIM_WINDOW} pixels")
+    return Scores.of(images, notes, tally.means())

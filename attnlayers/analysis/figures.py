@@ -1,5 +1,6 @@
-"""The pictures of the analyses and of a training run. They need matplotlib."""
+"""The pictures of the analyses, of a comparison and of a training run. They need matplotlib."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -17,13 +18,16 @@ from .attribution import Attribution
 
 _CROP = 192
 _CATEGORY_PANELS = 3
+_CROP_INCHES, _LABEL_INCHES, _GAP_INCHES = 1.9, 0.45, 0.08
+_PRINT_DPI = 300
 
 
-def draw_curve(steps: Sequence[int], scores: Sequence[float], bicubic: float) -> Figure:
+def draw_curve(steps: Sequence[int], scores: Sequence[float], bicubic: float | None) -> Figure:
     figure = Figure(figsize=(6, 3.6), layout="constrained")
     axes = figure.subplots()
     axes.plot(steps, scores, "o-", label="model")
-    axes.axhline(bicubic, color="grey", linestyle="--", label="bicubic")
+    if bicubic is not None:
+        axes.axhline(bicubic, color="grey", linestyle="--", label="bicubic")
     axes.set(xlabel="step", ylabel="validation PSNR (dB)")
     axes.legend(frameon=False)
     return figure
@@ -35,6 +39,37 @@ def draw_comparison(images: Mapping[str, Tensor]) -> Figure:
     for axes, image in zip(row, images.values(), strict=True):
         top, left = (max(length - _CROP, 0) // 2 for length in image.shape[1:])
         axes.imshow(_rgb(image[:, top : top + _CROP, left : left + _CROP]), interpolation="nearest")
+    return figure
+
+
+def draw_crops(
+    image: Tensor, title: str, box: tuple[int, int, int, int], crops: Sequence[tuple[str, Tensor]]
+) -> Figure:
+    """The picture with its box (left, top, width, height), and beside it the labelled crops, in one or two rows."""
+    left, top, width, height = box
+    rows = 1 if len(crops) < 4 else 2
+    columns = math.ceil(len(crops) / rows)
+    crop_size = (_CROP_INCHES, _CROP_INCHES * min(height / width, 2))
+    across, down = crop_size[0] + _GAP_INCHES, crop_size[1] + _LABEL_INCHES
+    picture_height = rows * down - _LABEL_INCHES
+    picture_size = (picture_height * min(image.shape[2] / image.shape[1], 2), picture_height)
+    inches = (_GAP_INCHES + picture_size[0] + _GAP_INCHES + columns * across, rows * down + _GAP_INCHES)
+    figure = Figure(figsize=inches, dpi=_PRINT_DPI)
+
+    def panel(picture: Tensor, label: str, x: float, y: float, size: tuple[float, float], resampling: str) -> Axes:
+        axes = figure.add_axes((x / inches[0], y / inches[1], size[0] / inches[0], size[1] / inches[1]))
+        axes.imshow(_rgb(picture), interpolation=resampling)
+        axes.set(xticks=[], yticks=[], frame_on=False)
+        longest = max(map(len, label.splitlines()))
+        axes.set_xlabel(label, fontsize=min(9, 120 * size[0] / longest), parse_math=False)
+        return axes
+
+    whole = panel(image, title, _GAP_INCHES, _LABEL_INCHES, picture_size, "antialiased")
+    whole.add_patch(Rectangle((left - 0.5, top - 0.5), width, height, fill=False, color="red", linewidth=1.5))
+    for index, (label, crop) in enumerate(crops):
+        row, column = divmod(index, columns)
+        x, y = picture_size[0] + 2 * _GAP_INCHES + column * across, _LABEL_INCHES + (rows - 1 - row) * down
+        panel(crop, label, x, y, crop_size, "nearest")
     return figure
 
 
@@ -76,7 +111,7 @@ def draw_categories(image: Tensor, categories: Tensor) -> Figure:
 
 def save(figure: Figure, path: Path, replace: bool = True) -> None:
     with atomic(path, replace) as partial:
-        figure.savefig(partial, format="png")
+        figure.savefig(partial, format=path.suffix[1:].lower())
 
 
 def _panels(titles: list[str]) -> tuple[Figure, list[Axes]]:
@@ -89,4 +124,6 @@ def _panels(titles: list[str]) -> tuple[Figure, list[Axes]]:
 
 
 def _rgb(image: Tensor) -> np.ndarray:
-    return with_channels(image.detach().float().cpu(), 3).clamp(0, 1).permute(1, 2, 0).numpy()
+    """The first three channels as colours, or else the first as grey."""
+    shown = image.detach()[: 3 if len(image) >= 3 else 1].float().cpu()
+    return with_channels(shown, 3).clamp(0, 1).permute(1, 2, 0).numpy()

@@ -14,12 +14,12 @@ _MOST_IMAGE_CHANNELS = 4
 
 
 def as_batch(model: nn.Module, image: Tensor) -> Tensor:
-    """Return one image as a (1, C, H, W) batch, with the model's device and dtype."""
+    """Return a copy of one image as a (1, C, H, W) batch, with the model's device and dtype."""
     if not image.is_floating_point() or image.ndim < 3 or image.shape[:-3] not in ((), (1,)):
         raise ValueError(f"expected one (C, H, W) image of floats, not {tuple(image.shape)} of {image.dtype}")
     if image.shape[-3] <= _MOST_IMAGE_CHANNELS:  # anything wider is a map of features, on any scale
         check_unit_range(image)
-    return image.detach().reshape(1, *image.shape[-3:]).to(next(model.parameters(), image))
+    return image.detach().reshape(1, *image.shape[-3:]).to(next(model.parameters(), image), copy=True)
 
 
 def watch(

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from ..checks import check_int
-from ..imaging.bicubic import quantise
-from ..imaging.pixels import to_unit_range, with_channels
+from ..imaging.pixels import EIGHT_BITS, Depth, to_unit_range, with_channels
 
 SSIM_WINDOW = 11
 
@@ -13,7 +12,7 @@ SSIM_WINDOW = 11
 def psnr(output: Tensor, truth: Tensor, border: int = 0, *, rgb: bool = False) -> float:
     """Compute the peak signal-to-noise ratio in dB.
 
-    Both images are rounded to 8 bits, and RGB is converted to luma (Y). A single channel is scored as it is.
+    Both images are rounded to 8 bits, and RGB is converted to luma (Y). Other channels are scored as they are.
 
     Args:
         output: An image (C, H, W) or a batch (B, C, H, W), of floats in [0, 1], ``uint8`` or ``uint16``.
@@ -31,14 +30,13 @@ def psnr(output: Tensor, truth: Tensor, border: int = 0, *, rgb: bool = False) -
         >>> round(psnr(torch.full((3, 8, 8), 0.2), torch.full((3, 8, 8), 0.4)), 2)
         15.3
     """
-    x, y = _levels(output, truth, border, rgb, smallest=1)
-    return float((10 * torch.log10(255**2 / (x - y).square().mean((1, 2, 3)))).mean())
+    return psnr_of(*levels(to_unit_range(output), to_unit_range(truth), EIGHT_BITS, border, rgb, smallest=1))
 
 
 def ssim(output: Tensor, truth: Tensor, border: int = 0, *, rgb: bool = False) -> float:
     """Compute the structural similarity (SSIM).
 
-    Both images are rounded to 8 bits, and RGB is converted to luma (Y). A single channel is scored as it is.
+    Both images are rounded to 8 bits, and RGB is converted to luma (Y). Other channels are scored as they are.
     The window is an 11x11 Gaussian of sigma 1.5, at every position where it fits.
 
     Args:
@@ -54,7 +52,16 @@ def ssim(output: Tensor, truth: Tensor, border: int = 0, *, rgb: bool = False) -
         ValueError: If the shapes differ, if the cropped images are smaller than 11x11, or if floats lie far outside [0,
             1].
     """
-    x, y = _levels(output, truth, border, rgb, smallest=SSIM_WINDOW)
+    return ssim_of(*levels(to_unit_range(output), to_unit_range(truth), EIGHT_BITS, border, rgb, SSIM_WINDOW))
+
+
+def psnr_of(x: Tensor, y: Tensor) -> float:
+    """The PSNR of the two results of `levels`."""
+    return float((10 * torch.log10(255**2 / (x - y).square().mean((1, 2, 3)))).mean())
+
+
+def ssim_of(x: Tensor, y: Tensor) -> float:
+    """The SSIM of the two results of `levels`."""
     mean_x, mean_y = _blur(x), _blur(y)
     product, squares = mean_x * mean_y, mean_x**2 + mean_y**2
     covariance, variances = _blur(x * y) - product, _blur(x * x + y * y) - squares
@@ -62,8 +69,8 @@ def ssim(output: Tensor, truth: Tensor, border: int = 0, *, rgb: bool = False) -
     return float(((2 * product + c1) * (2 * covariance + c2) / ((squares + c1) * (variances + c2))).mean())
 
 
-def _levels(output: Tensor, truth: Tensor, border: int, rgb: bool, smallest: int) -> list[Tensor]:
-    """Return both images as (B, C, H, W), cropped, in levels of 0 to 255, or of 16 to 235 for luma."""
+def levels(output: Tensor, truth: Tensor, depth: Depth, border: int, rgb: bool, smallest: int) -> list[Tensor]:
+    """Return both as (B, C, H, W), cropped, rounded to ``depth``, and scaled to 0 to 255, or to 16 to 235 for luma."""
     check_int("border", border, 0)
     if output.ndim not in (3, 4) or output.shape != truth.shape or not output.numel():
         shapes = f"{tuple(output.shape)} and {tuple(truth.shape)}"
@@ -71,9 +78,9 @@ def _levels(output: Tensor, truth: Tensor, border: int, rgb: bool, smallest: int
     height, width = output.shape[-2:]
     if min(height, width) < smallest + 2 * border:
         raise ValueError(f"{width}x{height} is too small to score; each side needs {smallest + 2 * border} pixels")
-    crops = (to_unit_range(x)[..., border : height - border, border : width - border] for x in (output, truth))
-    batches = (quantise(crop).reshape(-1, *crop.shape[-3:]) for crop in crops)
-    return [255 * x if rgb or x.shape[1] == 1 else 16 + 219 * with_channels(x, 1) for x in batches]
+    crops = (x[..., border : height - border, border : width - border].cpu().double() for x in (output, truth))
+    batches = (depth.rounded(crop).reshape(-1, *crop.shape[-3:]) for crop in crops)
+    return [255 * x if rgb or x.shape[1] != 3 else 16 + 219 * with_channels(x, 1) for x in batches]
 
 
 def _blur(x: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ import warnings
 import typer
 
 from ..terminal import plain
-from .evaluate import evaluate
+from .compare import compare
+from .evaluate import evaluate, score
 from .explain import explain
 from .export import export
 from .info import global_options, info
@@ -31,7 +32,9 @@ app = typer.Typer(
 app.callback()(global_options)
 app.command()(upscale)
 app.command("eval")(evaluate)
+app.command()(score)
 app.command()(table)
+app.command()(compare)
 app.command()(train)
 app.command()(sample)
 app.command()(sifid)

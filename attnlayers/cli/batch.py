@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ..devices import CPU, free_memory
+from ..imaging.bands import header_for
 from ..imaging.files import FORMAT_NAMES
-from ..imaging.reading import Header, read_header
+from ..imaging.reading import Header
 from ..imaging.upscaling.file_to_file import Output, Size, Unsaved, enlarge_file
 from ..imaging.upscaling.runner import Upscaler
 from ..models.base import fingerprint
@@ -31,6 +32,8 @@ class Options(NamedTuple):
     overwrite: bool
     compare: bool
     keep_location: bool
+    range: float | None
+    channels: int  # of every model that the run may choose
 
 
 class Choice(NamedTuple):
@@ -109,7 +112,7 @@ class UpscaleRun:
         """Return the work for one input, or None if it is finished already or fails its checks."""
         outcome, path = self.outcomes[source], self.plan.outputs[source]
         try:
-            header = read_header(source)._replace(fields=None)  # which would keep the file open
+            header = header_for(source, self.options.channels)._replace(fields=None)  # which would keep the file open
             choice = choose(header)
             result = self.options.size.of(header, choice.upscaler.model.scale)
             outcome.model, outcome.width, outcome.height = choice.name, result.width, result.height
@@ -151,6 +154,7 @@ class UpscaleRun:
                 self.options.size,
                 comparison=comparison,
                 keep_location=self.options.keep_location,
+                range=self.options.range,
                 advance=advance,
             )
             has_room_for_two = upscaler.memory is None and unsaved.host_bytes < _OVERLAP_SHARE * free_memory(CPU)
@@ -211,7 +215,8 @@ class UpscaleRun:
             upscaler = choice.upscaler
             kept = {"location": self.options.keep_location, "hidden colour": upscaler.keep_hidden_colour}
             chosen = (self.options.size, upscaler.tile, upscaler.ensemble, upscaler.precision)
-            self.settings[choice.name] = fingerprint(upscaler.model, *chosen, *(name for name in kept if kept[name]))
+            others = [*(name for name in kept if kept[name]), *filter(None, [self.options.range])]
+            self.settings[choice.name] = fingerprint(upscaler.model, *chosen, *others)
         return self.settings[choice.name]
 
 

@@ -2,12 +2,14 @@
 
 import hashlib
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from unicodedata import normalize
 
-from ..imaging.files import FORMAT_NAMES, find_files, is_image
+from ..imaging.bands import find_array
+from ..imaging.files import FORMAT_NAMES, FORMATS, find_files, is_image
 from ..imaging.writing import format_of
 from ..storage import sha256
 
@@ -26,10 +28,10 @@ def comparison_path(output: Path) -> Path:
     return output.with_name(f"{output.name}.compare.png")
 
 
-def plan_outputs(sources: list[Path], target: Path, file_format: str | None) -> Plan:
+def plan_outputs(sources: list[Path], target: Path, file_format: str | None, channels: int) -> Plan:
     """One image goes to the file ``target``, unless that is a folder. Anything else goes into that folder."""
     if len(sources) == 1 and not sources[0].is_dir() and not target.is_dir():
-        if format_of(target) != format_of(Path(f"x.{file_format}") if file_format else target):
+        if _format_name(target) != _format_name(Path(f"x.{file_format}") if file_format else target):
             raise ValueError(f"{target}: its name contradicts --format {file_format}")
         return Plan(None, {sources[0]: target})
     if not target.is_dir() and (target.exists() or is_image(target)):
@@ -42,8 +44,20 @@ def plan_outputs(sources: list[Path], target: Path, file_format: str | None) -> 
             mirrored |= {path: mirror / path.relative_to(source) for path in _images_under(source, target, plan)}
         else:
             mirrored[source] = target / source.name
-    plan.outputs = _distinct_names(mirrored, f".{file_format or 'png'}")
+    suffixes = {path: f".{file_format}" if file_format else _usual_suffix(path, channels) for path in mirrored}
+    plan.outputs = _distinct_names(mirrored, suffixes)
     return plan
+
+
+def _format_name(output: Path) -> str:
+    return "NPY" if output.suffix.lower() in FORMATS["NPY"] else format_of(output).name
+
+
+def _usual_suffix(source: Path, channels: int) -> str:
+    """A picture becomes a PNG, and an array keeps its format."""
+    with suppress(ValueError, OSError):  # the run reports a damaged file with its other errors
+        return ".png" if find_array(source, channels) is None else source.suffix.lower()
+    return ".png"
 
 
 def _images_under(source: Path, target: Path, plan: Plan) -> list[Path]:
@@ -61,12 +75,13 @@ def _images_under(source: Path, target: Path, plan: Plan) -> list[Path]:
     return inputs
 
 
-def _distinct_names(mirrored: dict[Path, Path], suffix: str) -> dict[Path, Path]:
+def _distinct_names(mirrored: dict[Path, Path], suffixes: dict[Path, str]) -> dict[Path, Path]:
     """``a.jpg`` becomes ``a.png``, unless that name is contested: then ``a.jpg.png``."""
-    claims = Counter(_key(path.with_suffix(suffix)) for path in mirrored.values())
+    claims = Counter(_key(mirror.with_suffix(suffixes[path])) for path, mirror in mirrored.items())
     outputs = {}
     taken: set[str] = set()
     for path, mirror in mirrored.items():
+        suffix = suffixes[path]
         stem = mirror.stem if claims[_key(mirror.with_suffix(suffix))] == 1 else mirror.name
         for attempt in count(1):
             output = mirror.with_name(stem + (f"-{attempt}" if attempt > 1 else "") + suffix)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
-from typer import Option
+from typer import Argument, Option
 
 if TYPE_CHECKING:
     from torch import nn
@@ -16,6 +16,12 @@ if TYPE_CHECKING:
 MODEL_HELP = "A catalogue name, a Hub id, a saved model's folder, or a checkpoint file."
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1 or mps. auto takes a GPU if there is one.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing outputs.")]
+Range = Annotated[float | None, Option("--range", help="The sample value that stands for 1, as 4095 for 12 bits.")]
+Ensemble = Annotated[bool, Option("--ensemble", help="Average 8 flips and rotations; 8x slower.")]
+Rgb = Annotated[bool, Option("--rgb", help="Score the three colours, as denoising papers do, and not luma.")]
+Noise = Annotated[float | None, Option(help="Make the inputs with seeded, unclipped Gaussian noise of this level.")]
+Jpeg = Annotated[int | None, Option(help="Make the inputs by JPEG compression at this quality.")]
+Models = Annotated[list[str], Argument(metavar="MODEL...", help=f"{MODEL_HELP} Or bicubic. NAME=MODEL labels it.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 AnyModel = TypeVar("AnyModel", bound="ModelWithSettings")
@@ -26,6 +32,17 @@ def load_image_model(name: str, device: str, scale: int | None = None) -> "Image
     from ..pretrained.loading import from_pretrained
 
     return on_device(as_image_model(from_pretrained(name, scale=scale), name), device)
+
+
+def load_labelled(models: list[str], device: str, scale: int | None) -> "list[tuple[str, ImageModel | None]]":
+    """Each model with its label, and None for bicubic. A path that exists, such as ``lr=0.1/model``, is not split."""
+    loaded = []
+    for text in models:
+        label, name = text.split("=", 1) if "=" in text and not Path(text).exists() else (text, text)
+        if not label or not name:
+            raise ValueError(f"expected MODEL or NAME=MODEL, not {text!r}")
+        loaded.append((label, None if name == "bicubic" else load_image_model(name, device, scale)))
+    return loaded
 
 
 def load_model(name: str, scale: int | None = None) -> "nn.Module":

@@ -5,25 +5,23 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from ..terminal import console, plain
-from .evaluate import Rgb, score_sets
-from .options import MODEL_HELP, Device, load_image_model
+from .evaluate import score_sets
+from .options import Device, Ensemble, Jpeg, Models, Noise, Range, Rgb, load_labelled
 from .sample import parse_size
 from .table_formats import TableFormat, format_table
 
 if TYPE_CHECKING:
     from ..models.image_model import ImageModel
 
-    pass
-
 _TIMED_PASSES = 5
 _ENOUGH_SECONDS = 10
 
 
 def table(
-    models: Annotated[list[str], Argument(metavar="MODEL...", help=f"{MODEL_HELP} Or bicubic.")],
+    models: Models,
     folders: Annotated[list[Path], Option("--on", metavar="FOLDER", help="A set to score on. Give it once a set.")],
     inputs: Annotated[
         list[Path] | None, Option(help="The folder of a set's inputs. Give it once for each --on.")
@@ -32,6 +30,10 @@ def table(
     scale: Annotated[int | None, Option(help="Left out, each model's own, and for bicubic the first model's.")] = None,
     size: Annotated[str, Option(metavar="WxH", help="The output size for multiply-adds and latency.")] = "1280x720",
     rgb: Rgb = False,
+    noise: Noise = None,
+    jpeg: Jpeg = None,
+    ensemble: Ensemble = False,
+    value_range: Range = None,
     device: Device = "auto",
 ) -> None:
     """Compare several models on several sets: PSNR, SSIM, parameters, multiply-adds and latency."""
@@ -39,26 +41,32 @@ def table(
 
     import torch
 
-    from ..analysis.evaluation import protocol, scale_of
+    from ..analysis.protocol import Protocol
 
-    networks = [None if name == "bicubic" else load_image_model(name, device, scale) for name in models]
-    first = next(filter(None, networks), None)
+    protocol = Protocol(rgb, noise, jpeg, ensemble, value_range)
+    networks = load_labelled(models, device, scale)
+    first = next((network for _, network in networks if network is not None), None)
     names = [folder.resolve().name for folder in folders]
     names = names if len(set(names)) == len(names) else list(map(str, folders))
     header = ["Model", "Scale", "Parameters", "Multiply-adds (G)", "Latency (ms)"]
     header += [f"{name} {metric}" for name in names for metric in ("PSNR", "SSIM")]
     rows, notes = [], []
-    for name, network in zip(models, networks, strict=True):
-        own_scale = scale_of(network or first, scale)
-        results = [scores for _, scores in score_sets(network, own_scale, folders, inputs, rgb)]
+    for name, network in networks:
+        own_scale = protocol.scale_of(network or first, scale)
+        results = [scores for _, scores in score_sets(network, own_scale, folders, inputs, protocol)]
         costs = ["", "", ""] if network is None else _costs(name, network, output_size)
         scores = [text for each in results for text in (f"{each.psnr:.2f}", f"{each.ssim:.4f}")]
         rows.append([name, str(own_scale), *costs, *scores])
-        notes += [*(note for each in results for note in each.notes), f"At x{own_scale}: {protocol(own_scale, rgb)}"]
+        notes += [
+            *(note for each in results for note in each.notes),
+            f"At x{own_scale}: {protocol.describe(own_scale)}",
+        ]
     if first is not None:
         where = next(first.parameters(), torch.zeros(())).device
         threads = f" with {torch.get_num_threads()} threads" if where.type == "cpu" else ""
-        notes.append(f"Costs are for an output of {size}; latency is fused, in float32, on {where}{threads}")
+        notes.append(
+            f"Costs are for one pass with an output of {size}; latency is fused, in float32, on {where}{threads}"
+        )
     for note in dict.fromkeys(notes):
         console().print(plain(note))
     print(format_table(header, rows, table_format), end="")

@@ -23,6 +23,9 @@ def train(
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="Change a key of the recipe, as in steps=500."),
     ] = None,
+    force_resume: Annotated[
+        bool, Option("--force-resume", help="Resume the run in OUT although the weights of its init have changed.")
+    ] = False,
     device: Device = "auto",
 ) -> None:
     """Train a model from a recipe. The same command resumes an interrupted run."""
@@ -50,5 +53,6 @@ def train(
             val=val,
             val_inputs=val_inputs,
             unpaired=unpaired,
+            force_resume=force_resume,
             device=device,
         )

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
 
-from .options import MODEL_HELP, AsJson, Device, Overwrite, load_image_model
+from .options import MODEL_HELP, AsJson, Device, Ensemble, Overwrite, Range, load_image_model
 
 DEFAULTS = {2: "mlaan-x2-real", 4: "mlaan-x4-real"}  # by scale
 _UNITS = {"m": 10**6, "g": 10**9, "t": 10**12, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -23,8 +23,8 @@ def upscale(
     scale: Annotated[float | None, Option(help="Enlarge by this factor, not the model's own.")] = None,
     width: Annotated[int | None, Option(help="Enlarge to this width in pixels.")] = None,
     file_format: Annotated[
-        Literal["png", "jpg", "jpeg", "webp", "tif", "tiff"] | None,
-        Option("--format", help="The format of the results in a folder. PNG if left out."),
+        Literal["png", "jpg", "jpeg", "webp", "tif", "tiff", "npy"] | None,
+        Option("--format", help="The format of the results in a folder. Left out, PNG, or an array's own."),
     ] = None,
     overwrite: Overwrite = False,
     compare: Annotated[bool, Option("--compare", help="Also write a crop beside bicubic.")] = False,
@@ -32,7 +32,8 @@ def upscale(
     keep_hidden_colour: Annotated[
         bool, Option("--keep-hidden-colour", help="Keep the colour under an alpha of 0, as game textures need.")
     ] = False,
-    ensemble: Annotated[bool, Option("--ensemble", help="Average 8 flips and rotations; 8x slower.")] = False,
+    ensemble: Ensemble = False,
+    value_range: Range = None,
     tile: Annotated[int | None, Option(help="A tile's side in input pixels.")] = None,
     memory: Annotated[str | None, Option(help="The most that the whole process may take, as in 3GB.")] = None,
     device: Device = "auto",
@@ -51,6 +52,7 @@ def upscale(
     import psutil
     import pyvips
 
+    from ..imaging.pixels import check_range
     from ..imaging.reading import Header
     from ..imaging.upscaling.file_to_file import Size
     from ..imaging.upscaling.runner import Upscaler
@@ -59,15 +61,16 @@ def upscale(
 
     pyvips.cache_set_max(0)  # each image is seen once
     size = Size(scale, width)
-    run = UpscaleRun(
-        plan_outputs(sources, output, file_format), Options(size, overwrite, compare, keep_location), quiet
-    )
+    check_range(value_range)
+
+    def warn(text: str) -> None:
+        run.warn(text)
 
     @cache
     def load(name: str) -> Choice:
         network = load_image_model(name, device)
         budget = None if limit is None else limit - psutil.Process().memory_info().rss - _LIBRARY_GROWTH
-        return Choice(name, Upscaler(network, tile, budget, ensemble, precision, keep_hidden_colour, run.warn))
+        return Choice(name, Upscaler(network, tile, budget, ensemble, precision, keep_hidden_colour, warn))
 
     def default_name(factor: float) -> str:
         """The smaller default model that is enough."""
@@ -76,7 +79,9 @@ def upscale(
     def choose(header: Header) -> Choice:
         return load(model or default_name(size.factor(header, max(DEFAULTS))))
 
-    load(model or default_name(scale or max(DEFAULTS)))  # so that a mistake in the options is told once
+    channels = load(model or default_name(scale or max(DEFAULTS))).upscaler.model.in_chans
+    options = Options(size, overwrite, compare, keep_location, value_range, channels)
+    run = UpscaleRun(plan_outputs(sources, output, file_format, channels), options, quiet)
     succeeded = run.run(choose)
     if as_json:
         print(run.as_json())

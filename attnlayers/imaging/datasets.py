@@ -1,5 +1,6 @@
 """A data set: its originals, their inputs, and the files that are neither."""
 
+import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,11 @@ class ImageSet(NamedTuple):
     supplied: dict[Path, Path | None]  # the input of each original, if the set has one
     left_out: list[Path]
     problems: list[str]  # a line for each file that lacks its partner or has two
+
+    def names(self) -> dict[Path, str]:
+        """What each original is called in a table of scores."""
+        root = os.path.commonpath({path.parent for path in self.supplied})
+        return {path: path.relative_to(root).as_posix() for path in self.supplied}
 
     def describe(self, made_by: str) -> list[str]:
         """What was found, where the inputs come from, and what was left out."""
@@ -39,10 +45,12 @@ class ImageSet(NamedTuple):
         return ", ".join(map(str, shown[:_NAMED_AT_MOST])) + (", ..." if shown[_NAMED_AT_MOST:] else "")
 
 
-def find_set(folder: Path, scale: int, inputs: Path | None = None, option: str = "--inputs") -> ImageSet:
+def find_set(
+    folder: Path, scale: int, inputs: Path | None = None, option: str = "--inputs", partner: str = "input"
+) -> ImageSet:
     """The originals under ``folder``, each with its input at this scale if there is one, there or under ``inputs``.
 
-    A refusal advises the ``option`` by which the user names that folder.
+    A refusal advises the ``option`` by which the user names that folder, and calls its images by ``partner``.
     """
     files, supplied, problems = find_files(folder), dict[Path, Path | None](), []
     images = _named(folder, [path for path in files if is_image(path)] or find_images(folder))
@@ -54,7 +62,7 @@ def find_set(folder: Path, scale: int, inputs: Path | None = None, option: str =
             elif large and small:
                 problems.append(f"{', '.join(map(str, large + small))}: have one name, and are more than a pair")
             else:
-                problems.append(f"{(large or small)[0]}: has no {'input' if large else 'original'} of the same name")
+                problems.append(f"{(large or small)[0]}: has no {partner if large else 'original'} of the same name")
     used = {*supplied, *supplied.values()}
     return ImageSet(folder, dict(sorted(supplied.items())), [path for path in files if path not in used], problems)
 

@@ -12,6 +12,7 @@ FORMATS = {
     "BMP": (".bmp",),
     "PPM": (".ppm", ".pgm", ".pbm", ".pnm"),
     "TGA": (".tga",),
+    "NPY": (".npy",),
 }
 FORMAT_NAMES = ", ".join(FORMATS)
 _SUFFIXES = {suffix for suffixes in FORMATS.values() for suffix in suffixes}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import product, takewhile
 from pathlib import Path
 
-from .reading import read_header
+from .bands import header_for
 
 Named = dict[Path, str]  # each file's path within some folder, in lower case
 
@@ -84,7 +84,7 @@ def smaller_namesakes(images: Collection[Path]) -> Iterator[tuple[Path, Path]]:
         by_size = defaultdict(list)
         for path in group:
             with suppress(ValueError, OSError):  # whoever reads a damaged file for its pixels will report it
-                by_size[read_header(path)[:2]].append(path)
+                by_size[header_for(path, None)[:2]].append(path)
         for (height, width), paths in by_size.items():
             for (tall, wide), larger in by_size.items():
                 ratio = round(tall / height)

@@ -52,9 +52,13 @@ def read_header(path: Path) -> Header:
         raise FileNotFoundError(f"{path}: no such file")
     with explained(path, "read"):
         header = _pillow_header(path) if _needs_pillow(path) else _open_with_vips(path)[0]
+    check_size(path, header)
+    return header
+
+
+def check_size(path: Path, header: Header) -> None:
     if header.width * header.height > MAX_PIXELS:
         raise ValueError(f"{path}: {header.width}x{header.height} is over the limit of {MAX_PIXELS:,} pixels")
-    return header
 
 
 def read_pixels(path: Path) -> np.ndarray:
@@ -73,7 +77,7 @@ def _decode(path: Path, header: Header) -> np.ndarray:
 
 
 def read_colours(path: Path) -> np.ndarray:
-    """An image's (H, W, 1 or 3) integer pixels, without alpha: what training and scoring use."""
+    """An image's (H, W, 1 or 3) integer pixels, without alpha."""
     if (header := read_header(path)).kind == "tiff" and header.other_channels:
         bands = header.channels + header.other_channels
         raise ValueError(
@@ -116,6 +120,8 @@ def _open_with_vips(path: Path, fail_on: str = "error") -> tuple[Header, pyvips.
         source = pyvips.Source.new_from_file(os.fsencode(path))
         return pyvips.Image.new_from_source(source, "", access="sequential", fail_on=fail_on, **options)
 
+    if path.suffix.lower() in FORMATS["NPY"]:
+        raise ValueError("only a picture can be used here, and not an array")
     if path.suffix.lower() in (".heic", ".heif"):
         raise _heic_error()
     image = load()

@@ -12,8 +12,9 @@ from ..pretrained.tensors import read_safetensors, write_safetensors
 from ..storage import atomic
 from .schemas import MACHINE_KEYS, GanRecipe, RestorationRecipe, schema_of
 
-FORMAT_VERSION = "1"
+FORMAT_VERSION = "2"
 CHECKPOINT = "checkpoint.safetensors"
+CURVE = "curve.png"
 PERFECT_PSNR = 100.0  # stands in for the infinite score of a flat image
 # A checkpoint of version 0.3.0 or before records no mix for the real degradation. It was this one.
 _UNRECORDED_MIX = {
@@ -54,6 +55,11 @@ class Record(msgspec.Struct, Generic[AnyRecipe]):
     seconds: float = 0.0
     scores: list[ValidationPoint] = []
     validation_inputs: str = ""  # a fingerprint of the inputs that the scores were measured on
+    optimizer: str = ""  # the class and settings of the caller's own
+    origins: dict[
+        str, str
+    ] = {}  # fingerprints of what the run began with, where they are known. See `Run.check_origin`
+    is_concluded: bool = False  # whether all results are written. From then on, they are the user's to change
 
     def best(self) -> ValidationPoint:
         return max(self.scores, key=lambda score: score.psnr)
@@ -71,15 +77,25 @@ def load_checkpoint(path: Path) -> tuple[Record, dict[str, Tensor]]:
     state, metadata = read_safetensors(path)
     if "checkpoint_version" not in metadata:
         raise ValueError(f"{path}: not an attnlayers training checkpoint")
-    if (version := metadata["checkpoint_version"]) != FORMAT_VERSION:
+    if (version := metadata["checkpoint_version"]) not in ("1", FORMAT_VERSION):
         raise ValueError(f"{path}: has checkpoint version {version!r}, not {FORMAT_VERSION}; upgrade attnlayers")
     try:
         record = msgspec.json.decode(metadata.get("record", ""), type=Record[dict])  # type: ignore[type-var]
-        if record.recipe.get("data", {}).get("degradation") == "real":
-            record.recipe.setdefault("real", _UNRECORDED_MIX)
+        if version == "1":
+            _migrate_from_version_1(record, path.parent)
         return msgspec.structs.replace(record, recipe=msgspec.convert(record.recipe, schema_of(record.recipe))), state
     except msgspec.DecodeError as error:
         raise ValueError(f"{path}: its record is damaged ({error})") from None
+
+
+def _migrate_from_version_1(record: Record, folder: Path) -> None:
+    """The tensors are the same. The origins stay unknown, and a run was concluded if it wrote its last picture."""
+    if record.recipe.get("data", {}).get("degradation") == "real":
+        record.recipe.setdefault("real", _UNRECORDED_MIX)
+    last_picture = CURVE
+    if schema_of(record.recipe) is GanRecipe:
+        last_picture = f"stage-{record.steps // record.recipe['steps']}/contact-sheet.png"
+    record.is_concluded = record.step == record.steps and (folder / last_picture).exists()
 
 
 def differences(stored: RestorationRecipe | GanRecipe, given: RestorationRecipe | GanRecipe) -> list[str]:

@@ -1,6 +1,6 @@
 """The recipes' keys for each degradation."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta
@@ -35,6 +35,7 @@ class RealMix(Table, frozen=True):
     jpeg_subsampling: Fraction = 0.67  # of the JPEG inputs
     webp: Fraction = 0.07
     webp_quality: tuple[Quality, Quality] = (50, 95)
+    clips: ClassVar[bool] = True  # whether the inputs are clipped and rounded, as a file is
 
     def __post_init__(self) -> None:
         if not any(self.resampling.values()):
@@ -48,6 +49,10 @@ class RealMix(Table, frozen=True):
         return self
 
 
+class UnclippedMix(RealMix, frozen=True):
+    clips: ClassVar[bool] = False
+
+
 NO_FAULT = RealMix(resampling={"bicubic": 1}, blur=0, noise=0, grain=0, grey_noise=0, jpeg=0, webp=0)
 
 
@@ -55,12 +60,14 @@ class Noise(Table, frozen=True):
     """The ``noise`` degradation: white Gaussian noise, with a deviation from this range, of 255."""
 
     level: tuple[Level, Level] = (25.0, 25.0)
+    clip: bool = True
 
     def __post_init__(self) -> None:
         _check_range(*self.level)
 
     def as_mix(self) -> RealMix:
-        return msgspec.structs.replace(NO_FAULT, noise=1, noise_level=self.level)
+        mix = msgspec.structs.replace(NO_FAULT, noise=1, noise_level=self.level)
+        return mix if self.clip else UnclippedMix(**msgspec.structs.asdict(mix))
 
 
 class Jpeg(Table, frozen=True):

@@ -1,44 +1,47 @@
 """From a recipe to its kind of run, and on to the trained model."""
 
+import atexit
 import os
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from accelerate import Accelerator, InitProcessGroupKwargs, PartialState
 from torch import nn
 
 from ..devices import preferred_device, resolve_device
+from ..imaging.items import keeping_generators
 from ..pretrained.loading import from_pretrained
 from .gan.run import GanRun
-from .progress import Reporter
-from .restoration.losses.functions import LossFunction
+from .progress import OnLog, Reporter
+from .restoration.arguments import Folders, Own
 from .restoration.run import RestorationRun
-from .restoration.sources.folder.images import Folders
 from .schemas import GanRecipe, RestorationRecipe
 
 
 def launch(
     recipe: RestorationRecipe | GanRecipe,
     folders: Folders,
+    own: Own,
     out: Path,
-    model: nn.Module | None,
-    loss: LossFunction | None,
     device_name: str | torch.device,
     quiet: bool,
+    on_log: OnLog | None,
+    force_resume: bool,
 ) -> nn.Module:
     accelerator, device = _start_processes(device_name)
-    keeping_generators = torch.random.fork_rng([device] if device.type == "cuda" else [])
-    with Reporter(accelerator.is_main_process, quiet) as reporter, keeping_generators, torch.enable_grad():
+    with (
+        Reporter(accelerator.is_main_process, quiet, on_log) as reporter,
+        keeping_generators([device] if device.type == "cuda" else []),
+        torch.enable_grad(),
+    ):
         if isinstance(recipe, RestorationRecipe):
-            trained = RestorationRun(recipe, out, accelerator, device, reporter).train(folders, model, loss)
-        elif folders != Folders(folders.data) or model is not None or loss is not None:
-            raise ValueError("the single-image GAN takes one image alone: no --val, other inputs, model or loss")
-        else:
-            GanRun(recipe, out, accelerator, device, reporter).train(folders.data)
-            trained = from_pretrained(out / "model")
-    accelerator.end_training()
-    return trained
+            return RestorationRun(recipe, out, accelerator, device, reporter, force_resume).train(folders, own)
+        if folders.data is None or folders != Folders(folders.data) or any(part is not None for part in own):
+            raise ValueError("the single-image GAN takes one image alone: no --val, other inputs or parts of your own")
+        GanRun(recipe, out, accelerator, device, reporter).train(folders.data)
+        return from_pretrained(out / "model")
 
 
 def _start_processes(device_name: str | torch.device) -> tuple[Accelerator, torch.device]:
@@ -53,9 +56,14 @@ def _start_processes(device_name: str | torch.device) -> tuple[Accelerator, torc
         gradient_accumulation_steps=1,
         dynamo_backend="no",
         cpu=is_launched and name == "cpu",
-        kwargs_handlers=[
-            InitProcessGroupKwargs(timeout=timedelta(hours=6)),  # the others wait while one checks the images
-            DistributedDataParallelKwargs(find_unused_parameters=True),  # such as CARN's upsamplers for other scales
-        ],
+        kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(hours=6))],  # the others wait while one checks images
     )
+    if is_launched:
+        _leave_group_at_exit()
     return accelerator, accelerator.device if is_launched and name == "cuda" else resolve_device(name)
+
+
+@cache
+def _leave_group_at_exit() -> None:
+    """The process group outlives a run, because the caller's script may start another, or use the group itself."""
+    atexit.register(PartialState().destroy_process_group)

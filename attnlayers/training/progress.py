@@ -1,6 +1,6 @@
 """What a training run shows while it runs: lines, a progress bar and TensorBoard's curves."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +13,7 @@ from ..terminal import console, plain, progress_bar
 from .checkpoint import Record, ValidationPoint
 
 Item = TypeVar("Item")
+OnLog = Callable[[int, dict[str, float]], object]
 
 
 @dataclass
@@ -36,12 +37,12 @@ class Interval:
 class Reporter(ExitStack):
     """Only the main process's reporter prints or writes."""
 
-    def __init__(self, main: bool, quiet: bool = False) -> None:
+    def __init__(self, main: bool, quiet: bool = False, on_log: OnLog | None = None) -> None:
         super().__init__()
         self.main, self.console = main, console(quiet=quiet or not main)
         self.bar = progress_bar(self.console)
         self.board: SummaryWriter | None = None
-        self.speed = ""
+        self.on_log, self.speed = on_log, ""
 
     def say(self, text: str) -> None:
         self.console.print(plain(text))
@@ -71,11 +72,19 @@ class Reporter(ExitStack):
         if interval.patches:
             scalars["patches_per_second"] = interval.rate(interval.patches)
             scalars["waiting_for_data"] = interval.rate(interval.waited)
-        if self.board is not None:
-            for name, value in scalars.items():
-                self.board.add_scalar(f"train/{name}", value, step)
+        self._write(step, "train", scalars)
 
-    def score(self, score: ValidationPoint, name: str, meaning: str) -> None:
-        self.say(f"step {score.step}: {score.psnr:.3f} dB {meaning}" + (f" ({self.speed})" if self.speed else ""))
-        if self.board is not None:
-            self.board.add_scalar(f"{name}/psnr", score.psnr, score.step)
+    def score(self, score: ValidationPoint, name: str, meaning: str, metrics: Mapping[str, float] = {}) -> None:
+        others = "".join(f", {metric} {value:.4g}" for metric, value in metrics.items())
+        speed = f" ({self.speed})" if self.speed else ""
+        self.say(f"step {score.step}: {score.psnr:.3f} dB{others} {meaning}{speed}")
+        self._write(score.step, name, {"psnr": score.psnr, **metrics})
+
+    def _write(self, step: int, group: str, scalars: Mapping[str, float]) -> None:
+        if self.board is None:
+            return
+        values = {f"{group}/{name}": value for name, value in scalars.items()}
+        for name, value in values.items():
+            self.board.add_scalar(name, value, step)
+        if self.on_log is not None:
+            self.on_log(step, values)

@@ -24,8 +24,13 @@ def shipped_recipes() -> dict[str, Path]:
     return {path.relative_to(root).with_suffix("").as_posix(): path for path in sorted(root.rglob("*.toml"))}
 
 
-def load_recipe(name: str, overrides: Mapping[str, Any] | None = None) -> RestorationRecipe | GanRecipe:
-    """Read a file or a shipped recipe, and apply overrides such as ``{"data.batch": 8}``."""
+def load_recipe(
+    name: str, overrides: Mapping[str, Any] | None = None, losses: dict[str, float] | None = None
+) -> RestorationRecipe | GanRecipe:
+    """Read a file or a shipped recipe, and apply overrides such as ``{"data.batch": 8}``.
+
+    ``losses`` replace those of every phase. They are empty if the caller has functions of its own alone.
+    """
     path, overrides = _locate(name, Path()), dict(overrides or {})
     table = _read(path, ())
     try:
@@ -37,11 +42,14 @@ def load_recipe(name: str, overrides: Mapping[str, Any] | None = None) -> Restor
             elif isinstance(overrides[key], Text):
                 overrides[key] = _typed(table, key, overrides[key])
             table = _with_override(table, key, overrides[key])
-        schema = schema_of(table)
+        schema, written = schema_of(table), _keys(_parse(path))
+        if losses is not None and schema is RestorationRecipe:
+            finish = {key: value for key, value in _inner(table, "finish").items() if key != "loss"}
+            table, written = table | {"loss": losses or "l1", "finish": finish}, []  # l1 is a placeholder
         _check_keys(table, schema)
         _check_choices(table, schema)
         recipe = msgspec.convert(table, schema)
-        _check_effects(recipe, _keys(_parse(path)), _keys(overrides))
+        _check_effects(recipe, written, _keys(overrides))
     except ValueError as error:
         raise ValueError(f"recipe {name}: {str(error).replace('$.', '')}") from None
     return recipe

@@ -3,16 +3,18 @@
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedDataParallelKwargs
 from filelock import FileLock, Timeout
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..devices import float32_precision, has_tensor_cores
+from ..imaging.items import seed_item
+from ..pretrained.saved import WEIGHTS
 from ..storage import remove_partials
 from .checkpoint import CHECKPOINT, AnyRecipe, Record, differences, load_checkpoint, save_checkpoint
 from .progress import Interval, Reporter
@@ -29,11 +31,17 @@ class Run(Generic[AnyRecipe]):
     record: Record[AnyRecipe]
 
     def __init__(
-        self, recipe: AnyRecipe, out: Path, accelerator: Accelerator, device: torch.device, reporter: Reporter
+        self,
+        recipe: AnyRecipe,
+        out: Path,
+        accelerator: Accelerator,
+        device: torch.device,
+        reporter: Reporter,
+        force_resume: bool = False,
     ) -> None:
         self.recipe: AnyRecipe = recipe
         self.out, self.accelerator, self.device, self.reporter = out, accelerator, device, reporter
-        self.interval = Interval()
+        self.force_resume, self.interval = force_resume, Interval()
         self.unread_losses: list[Tensor] = []
         self.main = accelerator.is_main_process
         self.saved_at = time.monotonic()
@@ -51,12 +59,12 @@ class Run(Generic[AnyRecipe]):
         record, state = load_checkpoint(self.out / CHECKPOINT)
         if record.step and type(record.recipe) is type(self.recipe):
             self.recipe = self.continuing(record.recipe)
-        if not (changes := differences(record.recipe, self.recipe)):
-            self.reporter.say(f"Resuming at step {record.step} of {record.steps}")
-            return record, state
-        if record.step == 0:  # a run that never took a step has nothing to lose
-            return None
-        raise ValueError(f"{self.out}: holds a run of another recipe ({'; '.join(changes)}); choose another --out")
+        changes = differences(record.recipe, self.recipe)
+        if record.step and changes:
+            raise ValueError(f"{self.out}: holds a run of another recipe ({'; '.join(changes)}); choose another --out")
+        if not record.step and not changes:
+            self.reporter.say("Resuming at step 0")
+        return (record, state) if record.step else None  # a run that never took a step has nothing to lose
 
     def protect(self, *patterns: str) -> None:
         """Raise a ValueError if the folder holds no run, but has files that this run would replace."""
@@ -68,28 +76,53 @@ class Run(Generic[AnyRecipe]):
         """Return this run's recipe, with the keys that it leaves open taken from the stored one."""
         return self.recipe
 
-    def bind(self, fingerprint: str) -> None:
-        """Record the fingerprint of the run's images, or raise a ValueError if it has learned from others."""
-        if self.record.step and self.record.images != fingerprint:
+    def check_origin(self, difference: str, fingerprint: str | None) -> None:
+        """Record a fingerprint of something that the run begins with, or compare it with the recorded one.
+
+        A script that has no seed builds other weights or items each time, and so its user can overrule this.
+        """
+        if fingerprint is None:
+            return
+        if not self.record.step:
+            self.record.origins[difference] = fingerprint
+        elif self.record.origins.get(difference, fingerprint) != fingerprint and not self.force_resume:
+            raise ValueError(
+                f"{self.out}: holds another run, which began with {difference}; choose another --out, "
+                "or go on with that run by force_resume=True or --force-resume"
+            )
+
+    def bind(self, fingerprint: str, optimizer: str = "") -> None:
+        """Record the run's images and its own optimiser, or raise a ValueError if it has learned with others."""
+        record = self.record
+        if record.step and record.images != fingerprint:
             raise ValueError(
                 f"{self.out}: holds a run on other images or labels, or of another loss; choose another --out"
             )
-        self.record.images = fingerprint
+        if record.step and record.optimizer != optimizer:
+            earlier = record.optimizer or "the recipe's"
+            raise ValueError(f"{self.out}: holds a run of another optimiser, {earlier}; choose another --out")
+        record.images, record.optimizer = fingerprint, optimizer
+        if record.step:
+            ending = f": the run is finished, and {self.out / 'model'} stays as it is" if self.is_concluded() else ""
+            self.reporter.say(f"Resuming at step {record.step} of {record.steps}{ending}")
+
+    def is_concluded(self) -> bool:
+        return self.record.is_concluded and (self.out / "model" / WEIGHTS).exists()
+
+    def conclude(self) -> None:
+        self.record.is_concluded = True
+        self.checkpoint()
 
     @contextmanager
-    def owning(self, *folders: Path) -> Iterator[None]:
-        """Lock the run's folder, and clear it and these others of what a killed run left."""
-        if not self.main:
-            yield
-            return
-        self.out.mkdir(parents=True, exist_ok=True)
-        try:
-            with FileLock(self.out / ".lock", timeout=0):
-                for folder in (self.out, self.out / "model", *folders):
+    def owning(self, *subfolders: str) -> Iterator[None]:
+        """Lock the run's folder, and clear it and these patterns of what a killed run left. Read it only inside."""
+        with _locked(self.out) if self.main else nullcontext():
+            if self.main:
+                for folder in [self.out, *(x for pattern in ("model", *subfolders) for x in self.out.glob(pattern))]:
                     remove_partials(folder)
-                yield
-        except Timeout:
-            raise ValueError(f"{self.out}: another training run is using this folder") from None
+            self.accelerator.wait_for_everyone()
+            yield
+            self.accelerator.wait_for_everyone()
 
     def steps(self, items: Iterable[Item]) -> Iterator[Item]:
         """Yield each step's item, and write checkpoints between steps. The caller trains, and then calls `advance`."""
@@ -131,9 +164,36 @@ class Run(Generic[AnyRecipe]):
         self.saved_at = time.monotonic()
 
 
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """If the folder is new and nothing gets written, it is deleted again."""
+    is_new, lock = not folder.exists(), FileLock(folder / ".lock", timeout=0)
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise ValueError(f"{folder}: another training run is using this folder") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if is_new and all(path.name == ".lock" for path in folder.iterdir()):
+                (folder / ".lock").unlink()
+                folder.rmdir()
+        lock.release()
+
+
+def distributed(module: nn.Module, accelerator: Accelerator, has_unused_parameters: bool = False) -> nn.Module:
+    """Wrap a module so that the processes share its gradients. Searching for unused parameters slows every step."""
+    accelerator.ddp_handler = DistributedDataParallelKwargs(find_unused_parameters=has_unused_parameters)
+    return accelerator.prepare_model(module, device_placement=False)
+
+
 def seed_step(*key: int) -> None:
-    """Seed PyTorch by the run's seed and the step, so that no generator's state needs saving."""
-    torch.manual_seed(hash(key) % 2**32)
+    """Seed by the run's seed and the step, so that no generator's state needs saving."""
+    seed_item(*key)
+    if torch.accelerator.is_available():
+        torch.manual_seed(torch.initial_seed())
 
 
 def training_precision(device: torch.device) -> AbstractContextManager:

@@ -14,7 +14,7 @@ LossName = Literal["l1", "l2", "charbonnier", "fourier", "chroma", "perceptual",
 Loss = LossName | dict[LossName, Weight]
 IdleKeys = dict[str, tuple[str, str]]  # for each key that the run ignores: the key that decides so, and what it needs
 # These change only the rounding, so they may differ when a run is resumed.
-MACHINE_KEYS = ("precision", "compile", "checkpointing", "accumulate", "workers")
+MACHINE_KEYS = ("precision", "compile", "checkpointing", "accumulate", "workers", "find_unused_parameters")
 
 
 class Data(Table, frozen=True):
@@ -28,6 +28,9 @@ class Data(Table, frozen=True):
     degradation: Literal["bicubic", "real", "noise", "jpeg"] | None = None  # left open, the run settles it
     scales: tuple[Count, ...] = ()
     skip_small: bool = False
+    augment: bool = True
+    align: Annotated[int, Meta(ge=1, le=256)] = 1
+    range: Annotated[float, Meta(gt=0, le=1e30)] | None = None
 
 
 class PerceptualLoss(Table, frozen=True):
@@ -111,6 +114,7 @@ class RestorationRecipe(Table, frozen=True):
     checkpointing: bool = False
     accumulate: Count = 1
     workers: Annotated[int, Meta(ge=0, le=256)] | None = None
+    find_unused_parameters: bool = False
     validate_every: Count = 1000
     keep: Literal["best", "last"] | None = None
     data: Data = Data()
@@ -177,6 +181,7 @@ class RestorationRecipe(Table, frozen=True):
         return _idle(
             ("finish.patch finish.batch finish.loss", finish.fraction, "finish.fraction", "a finish.fraction above 0"),
             ("data.prefer", self.data.draws > 1, "data.draws", "data.draws above 1"),
+            ("data.permute_colours data.grey data.flat", self.data.augment, "data.augment", "data.augment"),
             ("perceptual", self.uses("perceptual"), "loss", "the perceptual loss"),
             ("discriminator", self.uses("adversarial"), "loss", "the adversarial loss"),
             ("real.blur_sigma", real.blur, "real.blur", "a real.blur above 0"),
@@ -207,7 +212,12 @@ class RestorationRecipe(Table, frozen=True):
         return [(fraction, phase) for fraction, phase in both if fraction > 0]
 
     def phase(self, step: int, steps: int) -> Phase:
-        return self.phases()[-1 if step >= steps - math.floor(self.finish.fraction * steps) else 0][1]
+        return next(phase for span, phase in self.spans(steps) if step < span.stop)
+
+    def spans(self, steps: int) -> list[tuple[range, Phase]]:
+        """Each phase with its steps, in a run of this many."""
+        phases, change = self.phases(), steps - math.floor(self.finish.fraction * steps)
+        return [(range(change), phases[0][1]), (range(change, steps), phases[-1][1])]
 
 
 class Pyramid(Table, frozen=True):

@@ -118,13 +118,13 @@ def test_one_grey_channel_is_scored_as_it_is_and_colour_on_luma(tmp_path):
 
 
 @pytest.mark.parametrize(("bands", "photometric"), [(8, "minisblack"), (5, "rgb")])
-def test_an_image_of_more_bands_is_refused_by_eval_and_train(bands, photometric, tmp_path):
+def test_an_image_of_more_bands_is_refused_for_a_model_of_three(bands, photometric, tmp_path):
     (folder := tmp_path / "set").mkdir()
     extra = ["unspecified"] * (bands - (3 if photometric == "rgb" else 1))
     options = {"photometric": photometric, "planarconfig": "contig", "extrasamples": extra}
     tifffile.imwrite(folder / "a.tif", noise(64, 64, bands, np.uint16), **options)
     for result in (
-        run("eval", "bicubic", folder),
+        run("eval", "mlaan-x2", folder),
         run("train", "finetune", "--data", folder, "--out", tmp_path / "run"),
     ):
         assert (result.code, f"a.tif: has {bands} bands" in result.err) == (1, True)

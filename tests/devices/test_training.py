@@ -21,7 +21,10 @@ from attnlayers.training.gan.learner import GanLearner
 from attnlayers.training.progress import Reporter
 from attnlayers.training.recipe import load_recipe, shipped_recipes
 from attnlayers.training.restoration.learner import Learner
+from attnlayers.training.restoration.losses.weighted import Losses
 from attnlayers.training.restoration.model import acceleration
+from attnlayers.training.restoration.model.trainee import Trainee
+from attnlayers.training.restoration.optimizers import Optimizers
 from attnlayers.training.restoration.sources.folder import batches
 from attnlayers.training.restoration.sources.folder.sampling import Sampler
 from attnlayers.training.schemas import Data
@@ -34,10 +37,13 @@ from .watching import Calls, Waits
 CUDA = torch.device("cuda")
 
 
-def learner_of(model, device=CPU, **overrides):
+def learner_of(model, device=CPU, table=None, optimizer=None, **overrides):
     recipe = load_recipe("mlaan/x4", {"data.batch": 2, "data.patch": 8} | overrides)
-    learner = Learner(model, recipe, Accelerator(), device, torch.float32)
-    learner.prepare(print)
+    trainee, accelerator = Trainee(model, device), Accelerator()
+    losses = Losses(recipe, table, 3, accelerator, device)
+    optimizers = Optimizers(trainee, losses.parameters, recipe.optimizer, torch.float32, optimizer)
+    learner = Learner(trainee, losses, optimizers, recipe, accelerator, torch.float32)
+    learner.prepare(*(torch.rand(2, 3, side, side, device=device) for side in (8, 16)), print)
     return learner
 
 

@@ -77,7 +77,7 @@ def test_what_cannot_be_done_gets_one_line(tmp_path, monkeypatch):
     save_file(state, file)
     for arguments, message in [
         (["eval", file, tmp_path, "--scale", 4], "enlarges by 2, not by 4"),
-        (["train", "finetune", "--data", tmp_path / "in", "--out", tmp_path / "run", f"--set=init={file}"], "teacher"),
+        (["train", "hat/x2", "--data", tmp_path / "in", "--out", tmp_path / "run", f"--set=init={file}"], "finetune"),
         (["export", file, "--format", "official", "-o", tmp_path / "net.pth"], "SpandrelModel"),
     ]:
         result = run(*arguments)

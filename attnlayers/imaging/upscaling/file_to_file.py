@@ -16,9 +16,12 @@ from torch import nn
 
 from ...models.image_model import Tiling
 from ...storage import atomic, scratch
+from ..bands import ARRAY_SUFFIXES, ArrayFile, check_bands, find_array
 from ..metadata import Metadata, read_metadata
+from ..pixels import check_range
 from ..reading import Header, read_header, read_pixels
 from ..writing import check_fits, encode, format_of, tiff_layout
+from .arrays import enlarge_array
 from .runner import Precision, Upscaler
 
 MAX_OUTPUT_PIXELS = 16_000_000_000
@@ -98,6 +101,7 @@ def upscale_file(
     ensemble: bool = False,
     precision: Precision = "auto",
     keep_hidden_colour: bool = False,
+    range: float | None = None,
 ) -> Path:
     """Enlarge an image file into another, as ``attnlayers upscale`` does, with its depth, alpha and metadata.
 
@@ -107,7 +111,8 @@ def upscale_file(
     Args:
         model: Any image-to-image module, for example from `from_pretrained`.
         source: The image file.
-        output: The file to write. Its suffix gives the format: PNG, JPEG, WebP or TIFF.
+        output: The file to write. Its suffix gives the format: PNG, JPEG, WebP or TIFF. For an array, which is a
+            ``.npy`` file or a TIFF of floats or of other bands than colours, it is TIFF or ``.npy``.
         scale: Enlarge by this factor, and not by the model's own.
         width: Enlarge to this width in pixels.
         overwrite: Replace ``output`` if it exists. The source is never replaced.
@@ -117,6 +122,7 @@ def upscale_file(
         ensemble: Average over the eight flips and rotations: slightly better, eight times slower.
         precision: ``"float32"``, ``"bf16"``, or ``"auto"`` for bfloat16 where that is faster and the image has 8 bits.
         keep_hidden_colour: Keep the colour of pixels whose alpha is 0, as a texture whose alpha is data needs.
+        range: The value that stands for 1, such as 4095 for 12-bit data.
 
     Returns:
         The path of the result.
@@ -131,8 +137,11 @@ def upscale_file(
         raise ValueError(f"{output}: is the input, and is never overwritten")
     if output.exists() and not overwrite:
         raise FileExistsError(f"{output}: exists; pass overwrite=True to replace it")
+    check_range(range)
     upscaler = Upscaler(model, tile, memory, ensemble, precision, keep_hidden_colour)
-    unsaved = enlarge_file(upscaler, source, Output(output, overwrite), Size(scale, width), keep_location=keep_location)
+    unsaved = enlarge_file(
+        upscaler, source, Output(output, overwrite), Size(scale, width), keep_location=keep_location, range=range
+    )
     if left_out := unsaved.save().others:
         warnings.warn(f"Left out of {output}: {'; '.join(dict.fromkeys(left_out))}", stacklevel=2)
     return output
@@ -146,17 +155,21 @@ def enlarge_file(
     *,
     comparison: Output | None = None,
     keep_location: bool = False,
+    range: float | None = None,
     advance: Callable[[float], object] = lambda done: None,
 ) -> Unsaved:
     """Enlarge ``source`` into a temporary file. Saving then writes ``output`` whole or not at all.
 
     An image that is too large for the memory or the disk is refused from its header.
     """
+    if (array := find_array(source, upscaler.model.in_chans)) is not None:
+        if comparison is not None:
+            raise ValueError(f"{source}: is an array, and only pictures can be compared with bicubic")
+        return _enlarge_array_file(upscaler, array, output, size, range, advance)
     header, scale = read_header(source), upscaler.model.scale
     metadata = read_metadata(source, header, keep_location)
     final, enlarged = size.of(header, scale), Size().of(header, scale)
-    if max(final.width * final.height, enlarged.width * enlarged.height) > MAX_OUTPUT_PIXELS:
-        raise ValueError(f"{source}: enlarged, it is over the limit of {MAX_OUTPUT_PIXELS:,} pixels")
+    _check_limit(source, final, enlarged)
     needless_alpha = header.channels in (2, 4) and format_of(output.path).name == "JPEG"  # if it proves opaque
     check_fits(output.path, final._replace(channels=header.channels - needless_alpha), metadata)
     held = _held_bytes(header, enlarged, final, output.path)
@@ -165,14 +178,12 @@ def enlarge_file(
     # The integer canvas is a file, so its size takes no memory.
     with ExitStack() as stack:
         canvas = stack.enter_context(scratch(output.path))
-        if enlarged.nbytes > (free := shutil.disk_usage(canvas.parent).free):
-            needs = f"{enlarged.nbytes / 1e6:,.0f} MB for a temporary file, and has {free / 1e6:,.0f} MB free"
-            raise OSError(f"{output.path}: its disk needs {needs}")
+        _check_room(output.path, enlarged)
         image = read_pixels(source)
         if needless_alpha and image[..., -1].min() == np.iinfo(image.dtype).max:
             image = image[..., :-1]
         check_fits(output.path, final._replace(channels=image.shape[2]), metadata)
-        _enlarge_into(canvas, upscaler, image, tiling, advance)
+        _enlarge_into(canvas, upscaler, image, tiling, range, advance)
         deleting_canvas = stack.pop_all()
 
     def save() -> Dropped:
@@ -183,6 +194,40 @@ def enlarge_file(
         return Dropped(metadata.had_location and not keep_location, metadata.left_out + left_out)
 
     return Unsaved(save, held)
+
+
+def _enlarge_array_file(
+    upscaler: Upscaler,
+    source: ArrayFile,
+    output: Output,
+    size: Size,
+    range: float | None,
+    advance: Callable[[float], object],
+) -> Unsaved:
+    """An array needs no encoder, so its result is saved at once."""
+    header, scale = source.header, upscaler.model.scale
+    check_bands(source.path, header.channels, upscaler.model.in_chans)
+    if output.path.suffix.lower() not in ARRAY_SUFFIXES:
+        raise ValueError(f"{output.path}: cannot hold the array {source.path}; write a .tif or .npy file")
+    if size.factor(header, scale) != scale:
+        raise ValueError(f"{source.path}: is an array, which is enlarged by the model's own scale of {scale} alone")
+    _check_limit(source.path, enlarged := size.of(header, scale))
+    with atomic(output.path, output.replace) as partial:
+        _check_room(output.path, enlarged)
+        enlarge_array(upscaler, source, partial, output.path.suffix, range, advance)
+        output.before_naming(partial)
+    return Unsaved(lambda: Dropped(False, list(source.tags)), host_bytes=0)
+
+
+def _check_limit(source: Path, *results: Header) -> None:
+    if any(result.width * result.height > MAX_OUTPUT_PIXELS for result in results):
+        raise ValueError(f"{source}: enlarged, it is over the limit of {MAX_OUTPUT_PIXELS:,} pixels")
+
+
+def _check_room(output: Path, enlarged: Header) -> None:
+    if enlarged.nbytes > (free := shutil.disk_usage(output.parent).free):
+        needs = f"{enlarged.nbytes / 1e6:,.0f} MB for a temporary file, and has {free / 1e6:,.0f} MB free"
+        raise OSError(f"{output}: its disk needs {needs}")
 
 
 def _held_bytes(header: Header, enlarged: Header, final: Header, output: Path) -> int:
@@ -196,7 +241,12 @@ def _held_bytes(header: Header, enlarged: Header, final: Header, output: Path) -
 
 
 def _enlarge_into(
-    canvas: Path, upscaler: Upscaler, image: np.ndarray, tiling: Tiling, advance: Callable[[float], object]
+    canvas: Path,
+    upscaler: Upscaler,
+    image: np.ndarray,
+    tiling: Tiling,
+    range: float | None,
+    advance: Callable[[float], object],
 ) -> None:
     """The canvas is an uncompressed TIFF, which libvips streams. A raw file it would map into memory whole."""
     (height, width, channels), scale = image.shape, upscaler.model.scale
@@ -210,7 +260,7 @@ def _enlarge_into(
             file.seek(start + row * band[0].nbytes)
             file.write(band.data)
 
-        upscaler.run(image, write, advance, tiling)
+        upscaler.run(image, write, advance, tiling, range)
 
 
 def _read_canvas(canvas: Path, final: Header) -> pyvips.Image:

@@ -1,6 +1,5 @@
 """Running a network over a large image in tiles, within the memory of the host and of the device."""
 
-import copy
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,6 +15,7 @@ from ...devices import CPU, float32_precision, free_memory, has_own_memory, has_
 from ...fused.fuse import fused_view
 from ...models.adapter import as_image_model
 from ...models.image_model import Tiling
+from ...modules import for_inference
 from ..pixels import from_float, to_float
 from .tiles import blended_bands, enlarge_channels, self_ensemble, with_tile
 
@@ -54,11 +54,9 @@ class Upscaler:
         check_choice("precision", precision, get_args(Precision))
         if tile is not None:
             check_int("tile", tile)
-        self.model, self.tile, self.memory, self.ensemble = as_image_model(model), tile, memory, ensemble
+        self.model = as_image_model(for_inference(model))
+        self.tile, self.memory, self.ensemble = tile, memory, ensemble
         self.precision, self.keep_hidden_colour, self.report = precision, keep_hidden_colour, report
-        # Drop path would make the result random, and the caller's model must stay as it is.
-        if any(part.training for part in self.model.modules()):
-            self.model = copy.deepcopy(self.model).eval()
         weight = next(self.model.parameters(), torch.zeros(()))
         self.device, self.dtype = weight.device, weight.dtype
         self.on_gpu = has_own_memory(self.device)
@@ -72,7 +70,12 @@ class Upscaler:
         return "bf16" if dtype == np.uint8 and self.model.tolerates_bf16 and _bf16_is_faster(self.device) else "float32"
 
     def run(
-        self, image: np.ndarray, write: Write, advance: Advance = lambda done: None, tiling: Tiling | None = None
+        self,
+        image: np.ndarray,
+        write: Write,
+        advance: Advance = lambda done: None,
+        tiling: Tiling | None = None,
+        range: float | None = None,
     ) -> None:
         """Enlarge an (H, W, C) image. After running out of memory, start again with smaller batches or tiles.
 
@@ -81,13 +84,15 @@ class Upscaler:
             write: Receives the index of a row of the result, and the pixels from there on, in the image's dtype.
             advance: Receives the fraction of the work that is done.
             tiling: The result of `plan`, for a caller that has planned before it read the image.
+            range: The value that stands for 1. With it, the result is limited by its dtype alone.
         """
         tiling = tiling or self.plan(image.shape, image.nbytes)
         batch = self._batch_size(tiling, image.shape)
         while True:
             try:
                 with torch.no_grad(), float32_precision(tf32=False):
-                    return self._write_bands(self._bands(image, tiling, batch, advance), image.dtype, write)
+                    bands = self._bands(image, range, tiling, batch, advance)
+                    return self._write_bands(bands, partial(from_float, dtype=image.dtype, range=range), write)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -97,7 +102,9 @@ class Upscaler:
                 tiling = self._smaller(tiling, image.shape, "the device ran out of memory")
                 self.report(f"ran out of memory; starting again with tiles of {tiling.tile} pixels")
 
-    def _bands(self, image: np.ndarray, tiling: Tiling, batch: int, advance: Advance) -> Iterator[tuple[int, Tensor]]:
+    def _bands(
+        self, image: np.ndarray, range: float | None, tiling: Tiling, batch: int, advance: Advance
+    ) -> Iterator[tuple[int, Tensor]]:
         (height, width), model = image.shape[:2], fused_view(self.model)
         network = partial(self_ensemble, model) if self.ensemble else model
         is_bf16 = self.precision_for(image.dtype) == "bf16"
@@ -109,14 +116,16 @@ class Upscaler:
 
         def enlarge_row(rows: slice, spans: list[slice]) -> Iterator[Tensor]:
             for group in _batches(spans, batch):
-                tiles = to_float(np.stack([image[rows, columns] for columns in group]), dtype, self.device)
+                tiles = to_float(np.stack([image[rows, columns] for columns in group]), dtype, self.device, range)
                 enlarged = enlarge_channels(forward, model.in_chans, model.scale, tiles, self.keep_hidden_colour)
                 advance((rows.start + (rows.stop - rows.start) * group[-1].stop / width) / height)
                 yield from enlarged
 
         return blended_bands(enlarge_row, height, width, model.scale, tiling)
 
-    def _write_bands(self, bands: Iterator[tuple[int, Tensor]], dtype: np.dtype, write: Write) -> None:
+    def _write_bands(
+        self, bands: Iterator[tuple[int, Tensor]], to_samples: Callable[[Tensor], np.ndarray], write: Write
+    ) -> None:
         """A GPU's band is written once the next band's work is queued, so that the host and the GPU work at once."""
         waiting: list[tuple[int, np.ndarray]] = []
         for top, band in bands:
@@ -125,10 +134,10 @@ class Upscaler:
             if not band.sum().isfinite():
                 raise ValueError("the model's output is not finite; check its weights and precision")
             if self.on_gpu:
-                waiting.append((top, from_float(band, dtype)))
+                waiting.append((top, to_samples(band)))
             else:
                 for offset in range(0, band.shape[1], _ROWS_AT_ONCE):
-                    write(top + offset, from_float(band[:, offset : offset + _ROWS_AT_ONCE], dtype))
+                    write(top + offset, to_samples(band[:, offset : offset + _ROWS_AT_ONCE]))
         if waiting:
             write(*waiting.pop())
 

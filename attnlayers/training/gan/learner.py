@@ -21,7 +21,9 @@ class GanLearner:
     ) -> None:
         self.generator, self.discriminator, self.recipe = generator.train(), discriminator, recipe
         self.average = copy.deepcopy(generator).eval().requires_grad_(False)
-        self.pair = nn.ModuleDict({"generator": generator, "discriminator": discriminator})
+        self.parameters = dict(
+            nn.ModuleDict({"generator": generator, "discriminator": discriminator}).named_parameters()
+        )
         self.real = pyramid[len(generator.stages) - 1]
         # The inputs that must give back the real image. One stream gives every stage the same noise as before.
         self.fixed = [2 * pyramid[0] - 1, *generator.noise(None, torch.Generator().manual_seed(recipe.seed))[1:]]
@@ -77,14 +79,14 @@ class GanLearner:
             prefixed("model", self.generator.state_dict())
             | prefixed("average", self.average.state_dict())
             | prefixed("discriminator", self.discriminator.state_dict())
-            | prefixed("optimizer", optimizer_state(self.pair, self.optimizers))
+            | prefixed("optimizer", optimizer_state(self.parameters, self.optimizers))
         )
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         self.generator.load_state_dict(under(state, "model"))
         self.average.load_state_dict(under(state, "average"))
         self.discriminator.load_state_dict(under(state, "discriminator"))
-        load_optimizers(self.pair, self.optimizers, under(state, "optimizer"))
+        load_optimizers(self.parameters, self.optimizers, under(state, "optimizer"))
 
 
 def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:

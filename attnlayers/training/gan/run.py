@@ -36,18 +36,15 @@ class GanRun(Run[GanRecipe]):
         if self.accelerator.num_processes > 1:
             raise ValueError("the single-image GAN trains in one process; start it without a launcher")
         self.pyramid = [each.to(self.device) for each in read_pyramid(image, self.recipe.pyramid)]
-        self.protect(REAL, "stage-*")
-        self._open(sha256(image))
-        with self.owning(*self.out.glob("stage-*")):
-            sizes = ", ".join(f"{each.shape[3]}x{each.shape[2]}" for each in self.pyramid)
-            precision = describe_precision(torch.float32, self.device)
-            steps = counted(self.record.steps, "step")
-            self.reporter.say(f"{steps} in {precision} on {self.device}, in stages of {sizes}")
-            if self.device.type == "cuda":
-                self.reporter.say("The GAN uses neither bf16 nor compilation, because of its gradient penalty")
-            self.reporter.start(self.record, self.out)
-            self.checkpoint()
-            self._complete()
+        with self.owning("stage-*"):
+            self.protect(REAL, "stage-*")
+            self._open(sha256(image))
+            if not self.is_concluded():
+                self._announce()
+                self.reporter.start(self.record, self.out)
+                self.checkpoint()
+                self._complete()
+                self.conclude()
         self.reporter.say(f"To draw samples: attnlayers sample {shlex.quote(str(self.out / 'model'))}")
 
     def state(self) -> Mapping[str, Tensor]:
@@ -56,7 +53,7 @@ class GanRun(Run[GanRecipe]):
     def _open(self, fingerprint: str) -> None:
         stored, first = self.stored(), self.pyramid[0]
         torch.manual_seed(self.recipe.seed)
-        if stored is None or stored[0].step == 0:
+        if stored is None:
             made = create_model("lagan", in_chans=first.shape[1], sizes=[first.shape[2:]], **self.recipe.settings)
             self.record = Record(self.recipe, config_of(made), "", self.recipe.steps * len(self.pyramid))
             state: dict[str, Tensor] = {}
@@ -69,6 +66,13 @@ class GanRun(Run[GanRecipe]):
         self.learner = GanLearner(generator.to(first.device), discriminator, self.pyramid, self.recipe)
         if state:
             self.learner.load(state)
+
+    def _announce(self) -> None:
+        sizes = ", ".join(f"{each.shape[3]}x{each.shape[2]}" for each in self.pyramid)
+        steps, precision = counted(self.record.steps, "step"), describe_precision(torch.float32, self.device)
+        self.reporter.say(f"{steps} in {precision} on {self.device}, in stages of {sizes}")
+        if self.device.type == "cuda":
+            self.reporter.say("The GAN uses neither bf16 nor compilation, because of its gradient penalty")
 
     def _complete(self) -> None:
         length, settings = self.recipe.steps, self.recipe.optimizer

@@ -1,7 +1,7 @@
-"""Adam and Muon."""
+"""A run's optimisers: Adam, Muon, or the caller's own."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,59 @@ from torch import Tensor, nn
 from ...models.image_model import ImageModel
 from ...torch_private import for_each
 from ..schemas import Optimizer
+from ..state import NamedParameters, load_optimizers, load_whole_state, optimizer_state, whole_state
+from .arguments import OptimizerFactory
+from .model.trainee import Trainee
+
+_TELLING = ("lr", "betas", "momentum", "weight_decay")
+
+
+class Optimizers:
+    """``all`` of the optimisers for a model and for the parameters of its losses."""
+
+    def __init__(
+        self,
+        trainee: Trainee,
+        of_losses: NamedParameters,
+        settings: Optimizer,
+        dtype: torch.dtype,
+        own: OptimizerFactory | None = None,
+    ) -> None:
+        self.parameters = dict(trainee.model.named_parameters()) | {f"loss:{key}": x for key, x in of_losses.items()}
+        parameters, self.is_own = list(self.parameters.values()), own is not None
+        self.all = _of_recipe(trainee.network, parameters, settings, dtype) if own is None else [_own(own, parameters)]
+        self.peak_rate = max(float(group.get("lr") or 0) for each in self.all for group in each.param_groups)
+        self.fingerprint = ""  # what the recipe does not say
+        if self.is_own:  # other settings come and go with the releases of PyTorch
+            groups = [{key: x[key] for key in _TELLING if key in x} for x in self.all[0].param_groups]
+            self.fingerprint = f"{type(self.all[0]).__name__}({', '.join(map(str, groups))})"
+
+    def state(self) -> dict[str, Tensor]:
+        return whole_state(self.all[0]) if self.is_own else optimizer_state(self.parameters, self.all)
+
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        if self.is_own:
+            load_whole_state(self.all[0], state)
+        else:
+            load_optimizers(self.parameters, self.all, state)
+
+
+def take_step(optimizer: torch.optim.Optimizer, rate: float) -> None:
+    """Step with ``rate`` times each group's first learning rate, and clear the gradients."""
+    for group in optimizer.param_groups:
+        if group.get("lr") is not None:  # some optimisers find their own
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * rate
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def _own(make: OptimizerFactory, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    optimizer = make([parameter for parameter in parameters if parameter.requires_grad])
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"optimizer must return a torch.optim.Optimizer, not a {type(optimizer).__name__}")
+    if not {x for group in optimizer.param_groups for x in group["params"]} <= set(parameters):
+        raise ValueError("the optimiser must take the parameters that it is given, because a copy of the model trains")
+    return optimizer
 
 
 class Muon(torch.optim.Optimizer):
@@ -65,7 +118,9 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     return (x.mT if tall else x).to(matrices.dtype)
 
 
-def make_optimizers(model: ImageModel, settings: Optimizer, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
+def _of_recipe(
+    model: ImageModel, parameters: list[nn.Parameter], settings: Optimizer, dtype: torch.dtype
+) -> list[torch.optim.Optimizer]:
     """Adam for everything; or Muon for the blocks' matrices and Adam, at half the rate, for the rest.
 
     Weight decay is decoupled, and covers the blocks' matrices only.
@@ -78,7 +133,7 @@ def make_optimizers(model: ImageModel, settings: Optimizer, dtype: torch.dtype) 
     )
     matrices = [weight for weight in dict.fromkeys(weights) if isinstance(weight, nn.Parameter)]
     chosen = set(matrices)
-    rest = {"params": [p for p in model.parameters() if p not in chosen], "weight_decay": 0.0}
+    rest = {"params": [p for p in parameters if p not in chosen], "weight_decay": 0.0}
     if settings.kind == "adam":
         groups = [rest, {"params": matrices, "weight_decay": settings.weight_decay}]
         return [torch.optim.AdamW(groups, settings.lr, settings.betas, fused=True)]

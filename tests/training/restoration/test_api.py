@@ -47,7 +47,7 @@ def test_any_module_trains_and_resumes_and_the_original_stays(make, images, tmp_
 
 
 def test_a_callable_replaces_the_recipes_loss(images, tmp_path):
-    al.train(TINY, images, tmp_path / "named", overrides={"loss": "charbonnier"})
+    al.train(TINY, images, tmp_path / "named", overrides={"loss": "charbonnier", "keep": "last"})
     al.train(TINY, images, tmp_path / "own", loss=lambda x, y: ((x - y).square() + 1e-3**2).sqrt().mean())
     assert_same_run(tmp_path / "named", tmp_path / "own")
     with pytest.raises(ValueError, match="another loss"):
@@ -58,7 +58,7 @@ def test_a_callable_replaces_the_recipes_loss(images, tmp_path):
 
 def test_a_table_is_the_weighted_sum(images, tmp_path):
     table = {"fourier": 0.25, "l1": 2.0, "l2": 0}
-    al.train(TINY, images, tmp_path / "table", overrides={"loss": table, "finish.fraction": 0})
+    al.train(TINY, images, tmp_path / "table", overrides={"loss": table, "finish.fraction": 0, "keep": "last"})
     own = lambda x, y: 2 * F.l1_loss(x, y) + PIXEL_LOSSES["fourier"](x, y) / 4  # noqa: E731
     al.train(TINY, images, tmp_path / "own", overrides={"finish.fraction": 0}, loss=own)
     assert_same_run(tmp_path / "table", tmp_path / "own", 1e-5)

@@ -5,11 +5,12 @@ from torch.testing import assert_close
 from attnlayers.devices import CPU
 from attnlayers.imaging.bicubic import quantise, reduce
 from attnlayers.training.degradation_schemas import RealMix
+from attnlayers.training.restoration.arguments import Folders
 from attnlayers.training.restoration.sources.folder import store
 from attnlayers.training.restoration.sources.folder.batches import Batches
-from attnlayers.training.restoration.sources.folder.images import Folders, Images
+from attnlayers.training.restoration.sources.folder.images import Images
 from attnlayers.training.restoration.sources.folder.sampling import Sampler
-from attnlayers.training.restoration.validation import Validation
+from attnlayers.training.restoration.sources.folder.source import centres
 from attnlayers.training.schemas import Data
 
 from ...helpers import noise, write
@@ -50,7 +51,7 @@ def test_supplied_inputs_are_used_and_line_up(original, supplied, tmp_path):
     write(tmp_path / supplied, small)
     images, settings = checked(tmp_path), Data(patch=8, draws=2, permute_colours=True)
     assert list(images.training) == [tmp_path / original]
-    for inputs, targets in [batch(images, settings), *Validation(images, 3, 2).pairs]:
+    for inputs, targets in [batch(images, settings), *((x.input, x.reference.image) for x in centres(images, 3, 2))]:
         assert inputs.equal(targets[..., ::2, ::2])
 
 
@@ -109,7 +110,7 @@ def test_large_images_are_decoded_once_and_small_ones_of_a_huge_set_on_use(tmp_p
     large, small = write(tmp_path / "a.png", noise(30, 30)), write(tmp_path / "b.png", noise(20, 20))
     assert (checked(tmp_path).store.pixels(small) == noise(20, 20)).all()
     assert len(list(tmp_path.glob(".cache/*.npy"))) == 1
-    monkeypatch.delattr(store, "read_colours")
+    monkeypatch.delattr(store, "read_bands")
     assert (checked(tmp_path).store.pixels(large) == noise(30, 30)).all()
 
 

@@ -8,6 +8,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
+from ...run import distributed
 from ...schemas import RestorationRecipe
 from ...state import load_optimizers, optimizer_state, prefixed, under
 
@@ -49,9 +50,11 @@ class Adversary:
         settings = recipe.discriminator
         torch.manual_seed(recipe.seed)
         self.discriminator = Discriminator(in_chans, settings.width).to(device).eval()
-        parameters = self.discriminator.parameters()
-        self.optimizer = torch.optim.AdamW(parameters, settings.lr, (0.9, 0.99), weight_decay=0, fused=True)
-        self.distributed = accelerator.prepare_model(self.discriminator, device_placement=False)
+        self.parameters = dict(self.discriminator.named_parameters())
+        self.optimizer = torch.optim.AdamW(
+            self.parameters.values(), settings.lr, (0.9, 0.99), weight_decay=0, fused=True
+        )
+        self.distributed = distributed(self.discriminator, accelerator)
 
     @torch.no_grad()
     def begin_step(self) -> None:
@@ -72,9 +75,9 @@ class Adversary:
         return F.softplus(made).mean() + F.softplus(-real).mean()
 
     def state(self) -> dict[str, Tensor]:
-        memory = optimizer_state(self.discriminator, [self.optimizer])
+        memory = optimizer_state(self.parameters, [self.optimizer])
         return prefixed("model", self.discriminator.state_dict()) | prefixed("optimizer", memory)
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         self.discriminator.load_state_dict(under(state, "model"))
-        load_optimizers(self.discriminator, [self.optimizer], under(state, "optimizer"))
+        load_optimizers(self.parameters, [self.optimizer], under(state, "optimizer"))

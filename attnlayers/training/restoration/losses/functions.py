@@ -1,18 +1,36 @@
 """The losses of a recipe's table, and a user's own."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ....checks import check_number
 from ....imaging.pixels import with_channels
 from ....pretrained.sources import hub_errors
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
-"""From a batch of outputs and one of targets, both (B, C, H, W), to the mean loss."""
+"""From a batch of outputs and one of targets, both (B, C, H, W), to the mean loss, or to each sample's."""
+LossTable = dict[str | LossFunction, float]
+"""The weight of each loss, which is one of ours by its name, or the caller's own."""
 
 _CHARBONNIER_EPSILON = 1e-3
+
+
+def loss_table(loss: Any) -> LossTable | None:
+    """The argument ``loss`` of `train` as a table, without the losses whose weight is 0."""
+    if loss is None:
+        return None
+    entries = list(loss.items()) if isinstance(loss, Mapping) else [(loss, 1.0)]
+    for each, weight in entries:
+        if not isinstance(each, str) and not callable(each):
+            raise TypeError(f"a loss is a name, a function or a module, not a {type(each).__name__}")
+        check_number("a loss's weight", weight)
+    if not any(weight for _, weight in entries):
+        raise ValueError("the loss needs a weight above 0")
+    return {each: float(weight) for each, weight in entries if weight}
 
 
 def root_mean_square(outputs: Tensor, targets: Tensor) -> Tensor:

@@ -1,16 +1,54 @@
 """The model that a run starts from."""
 
+import hashlib
+import re
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ....fused.stock import stock_class
 from ....models.adapter import as_image_model
 from ....models.image_model import degradation_of, set_degradation
 from ....models.registry import architecture_of, create_model, settings_of
+from ....modules import copy_of
 from ....pretrained.loading import from_pretrained
+from ....pretrained.saved import can_be_saved, saved_config
+from ....torch_private import uncompiled
 from ...schemas import RestorationRecipe
+
+
+def own_copy(given: nn.Module) -> nn.Module:
+    if any(map(nn.parameter.is_lazy, given.parameters())):
+        raise ValueError("the model has lazy layers that have no weights yet; call it once before training")
+    return copy_of(uncompiled(given)).float()
+
+
+def describe(model: nn.Module) -> dict[str, Any]:
+    """Return the model's config, or just the name of its class if it has none."""
+    return saved_config(model) if can_be_saved(model) else {"class": stock_class(model).__qualname__}
+
+
+def fingerprint_of_start(given: nn.Module | None, init: str | None) -> str | None:
+    """A hash of the parts and weights of the caller's model, or of the weights in a local ``init``.
+
+    A catalogue's weights can change with a release, and a resumed run needs no ``init``. So for these there is none.
+    """
+    digest = hashlib.sha256()
+    if given is not None:
+        parts = [(name, stock_class(part).__name__, part.extra_repr()) for name, part in given.named_modules()]
+        frozen = [name for name, parameter in given.named_parameters() if not parameter.requires_grad]
+        digest.update(re.sub("0x[0-9a-fA-F]+", "", repr((parts, frozen))).encode())  # without memory addresses
+    elif init and Path(init).expanduser().exists():
+        given = from_pretrained(init)
+    else:
+        return None
+    for tensor in given.state_dict().values():
+        digest.update(tensor.numpy(force=True).tobytes())
+    return digest.hexdigest()
 
 
 def starting_model(recipe: RestorationRecipe, say: Callable[[str], object]) -> nn.Module:
@@ -23,7 +61,13 @@ def starting_model(recipe: RestorationRecipe, say: Callable[[str], object]) -> n
     source = from_pretrained(recipe.init)
     old = as_image_model(source, recipe.init)
     if (architecture := architecture_of(type(source))) is None:
-        raise ValueError(f"init={recipe.init!r} is a network of spandrel's, which can be a teacher but not be trained")
+        if recipe.model or recipe.settings:
+            raise ValueError(
+                f"init={recipe.init!r} is a network of spandrel's, which its tensors alone define; "
+                "take a recipe without a model or settings, such as finetune"
+            )
+        say(f"Starting from {recipe.init}, with spandrel's {old.settings['name']}")
+        return source
     torch.manual_seed(recipe.seed)
     if recipe.model:
         model = create_model(recipe.model, **recipe.settings)

@@ -8,18 +8,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from .....devices import CPU, float32_precision, free_memory, has_own_memory, pinned, send
 from ....schemas import Data, RestorationRecipe
+from ..source import Pair
 from .image_table import ResidentImages, Squares
 from .patches import PatchMaker
 from .sampling import Group, Sampler
 
 MAX_WORKERS = 8
 RESIDENT_SHARE = 0.1  # of the device's free memory, which a set may take in order to live there
-
-Pair = tuple[Tensor, Tensor]
 
 
 class HostBatch(NamedTuple):

@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .....devices import send
-from .....imaging.bicubic import crop_to_multiple, quantise, resize
+from .....imaging.bicubic import crop_to_multiple, resize
+from .....imaging.pixels import EIGHT_BITS, FLOATS, Depth
 from ....degradation_schemas import NO_FAULT, RealMix, Resampling
 from .compression import JPEG_BLOCK, through_jpeg, through_webp
 
@@ -70,10 +71,13 @@ class Faults(NamedTuple):
         return Faults(*(field[images] for field in self))
 
 
-def degrade(originals: Tensor, scale: int, faults: Faults, margin: int = 0) -> Tensor:
+def degrade(
+    originals: Tensor, scale: int, faults: Faults, rounded: Callable[[Tensor], Tensor], margin: int = 0
+) -> Tensor:
     """Blur and reduce (B, C, H, W) originals, crop ``margin`` pixels from each side, add noise, and compress.
 
-    The result is rounded to 8 bits. WebP needs the images on the CPU; all else works on any device.
+    Before it is compressed, the result is ``rounded`` as a file would be. WebP needs the images on the CPU; all else
+    works on any device.
     """
 
     def blur(images: Tensor, faults: Faults) -> Tensor:
@@ -87,14 +91,17 @@ def degrade(originals: Tensor, scale: int, faults: Faults, margin: int = 0) -> T
 
     images = _apply(blur, crop_to_multiple(originals, scale), faults, where=faults.blur_sigmas[:, 0])
     images = trim(_reduce(images, scale, faults.resampling), margin)
-    images = quantise(_apply(_add_noise, images, faults, where=faults.noise_level))
+    images = rounded(_apply(_add_noise, images, faults, where=faults.noise_level))
     images = _apply(jpeg, images, faults, where=faults.jpeg_quality)
     return _apply(webp, images, faults, where=faults.webp_quality)
 
 
-def degrade_image(original: Tensor, scale: int, mix: RealMix | None, random: np.random.Generator) -> Tensor:
-    """Degrade one whole (C, H, W) image on the CPU."""
-    return degrade(original[None], scale, Faults.draw(mix, 1, random))[0]
+def degrade_image(
+    original: Tensor, scale: int, mix: RealMix | None, random: np.random.Generator, depth: Depth = EIGHT_BITS
+) -> Tensor:
+    """Degrade one whole (C, H, W) image of this ``depth`` on the CPU."""
+    depth = depth if mix is None or mix.clips else FLOATS
+    return degrade(original[None], scale, Faults.draw(mix, 1, random), depth.rounded)[0]
 
 
 def trim(image: Tensor, margin: int) -> Tensor:

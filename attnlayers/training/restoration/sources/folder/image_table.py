@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -13,8 +13,9 @@ from torch import Tensor
 
 from .....devices import send
 from .....imaging.bicubic import mirrored
-from .....imaging.reading import read_colours
+from .....imaging.pixels import Depth
 
+SAMPLE_TYPES = {1: "uint8", 2: "uint16", 4: "float32"}  # by itemsize
 _MAPPED_FILES = 16_384  # Linux allows a process 65,530 memory maps
 
 
@@ -26,7 +27,8 @@ class Entry(NamedTuple):
     height: int
     width: int
     channels: int
-    itemsize: int  # 1 for 8 bits, and 2 for 16
+    itemsize: int  # a key of SAMPLE_TYPES
+    depth: Depth
 
 
 class Squares(NamedTuple):
@@ -43,12 +45,15 @@ class Squares(NamedTuple):
 class ImageTable:
     """The sizes and files of a list of images, as one array of ``rows``.
 
-    Squares of all images have the same ``channels`` and ``itemsize``, which are the largest in the list. Tables of the
-    same images have the same ``key``.
+    Squares of all images have the same ``channels`` and ``itemsize``, which are the largest in the list. The samples
+    keep their values, and a row's ``depth`` is an index into ``depths``. Tables of the same images have the same
+    ``key``. ``read`` decodes an image file.
     """
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
-        columns = {name: np.array([getattr(entry, name) for entry in entries]) for name in Entry._fields[1:]}
+    def __init__(self, entries: Sequence[Entry], read: Callable[[Path], np.ndarray] = np.load) -> None:
+        columns = {name: np.array([getattr(entry, name) for entry in entries]) for name in Entry._fields[1:-1]}
+        self.read, self.depths = read, list(dict.fromkeys(entry.depth for entry in entries))
+        columns["depth"] = np.array([self.depths.index(entry.depth) for entry in entries])
         columns["file"] = np.array([os.fsencode(entry.file) for entry in entries])
         columns["cumulative_area"] = np.cumsum(columns["height"] * columns["width"])
         self.rows = np.zeros(len(entries), np.dtype([(name, x.dtype) for name, x in columns.items()], align=True))
@@ -71,37 +76,31 @@ class ImageTable:
         return np.searchsorted(self.rows["cumulative_area"], (fractions * self.area).astype(np.int64), side="right")
 
     def pixels(self, index: int) -> np.ndarray:
-        """Return one image as (H, W, C) integers. Of a decoded image, only the part that is sliced is read."""
+        """Return one image as (H, W, C) samples. Of a decoded image, only the part that is sliced is read."""
         row = self.rows[index]
         if not row["is_decoded"]:
-            return read_colours(Path(os.fsdecode(row["file"])))
+            return self.read(Path(os.fsdecode(row["file"])))
         return self._mapped(row["file"], (row["height"], row["width"], row["channels"]), row["itemsize"])
 
     def cut(self, squares: Squares) -> Tensor:
         """Return the squares as bytes, shaped (squares, side, side, channels * itemsize)."""
         side = squares.side
-        result = np.empty((len(squares.image), side, side, self.channels), f"u{self.itemsize}")
+        result = np.empty((len(squares.image), side, side, self.channels), SAMPLE_TYPES[self.itemsize])
         for square, index, top, left in zip(result, squares.image, squares.top, squares.left, strict=True):
             image = self.pixels(index)
             inside = image[max(top, 0) : top + side, max(left, 0) : left + side]
             if inside.shape[:2] != (side, side):
                 below, right = top + side - image.shape[0], left + side - image.shape[1]
                 inside = np.pad(inside, np.maximum([[-top, below], [-left, right], [0, 0]], 0), mode="symmetric")
-            self.copy_into(square, inside)
+            square[...] = inside  # which repeats grey
         return torch.from_numpy(result.view(np.uint8))
-
-    def copy_into(self, target: np.ndarray, image: np.ndarray) -> None:
-        """Copy pixels into an array of this table's format. Grey is repeated, and 8 bits are scaled to 16."""
-        target[...] = image
-        if image.itemsize < self.itemsize:
-            target *= 65535 // 255
 
 
 def _map_array(file: bytes, shape: tuple[int, int, int], itemsize: int) -> np.ndarray:
     """Map a ``.npy`` file. Unlike NumPy's maps, PyTorch's keep no file open, so thousands of them can stay."""
     size = Path(os.fsdecode(file)).stat().st_size
     contents = torch.from_file(bytes(file), shared=True, size=size, dtype=torch.uint8).numpy()  # type: ignore[arg-type]
-    return contents[size - np.prod(shape) * itemsize :].view(f"u{itemsize}").reshape(shape)
+    return contents[size - np.prod(shape) * itemsize :].view(SAMPLE_TYPES[itemsize]).reshape(shape)
 
 
 class ResidentImages:
@@ -112,8 +111,8 @@ class ResidentImages:
         self.starts = self.rows["cumulative_area"] - self.rows["height"] * self.rows["width"]
         self.pixels = torch.empty(table.area, table.channels * table.itemsize, dtype=torch.uint8, device=device)
         for index, row in enumerate(self.rows):
-            image = np.empty((row["height"], row["width"], table.channels), f"u{table.itemsize}")
-            table.copy_into(image, table.pixels(index))
+            image = np.empty((row["height"], row["width"], table.channels), SAMPLE_TYPES[table.itemsize])
+            image[...] = table.pixels(index)
             flat = torch.from_numpy(image.view(np.uint8)).flatten(0, 1)
             self.pixels[self.starts[index] : row["cumulative_area"]] = flat.to(device)
 

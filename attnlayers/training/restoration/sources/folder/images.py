@@ -2,26 +2,15 @@
 
 import hashlib
 from pathlib import Path
-from typing import NamedTuple
 
 from .....imaging.datasets import ImageSet, find_set
 from .....imaging.files import find_images
+from ...arguments import Folders
+from ..source import held_out
 from .store import Store
-
-MAX_HELD_OUT = 8
 
 Supplied = dict[Path, dict[int, Path]]
 """For each original, the inputs that its set supplies, by scale."""
-
-
-class Folders(NamedTuple):
-    """Where a run's images are."""
-
-    data: Path
-    inputs: Path | None = None  # of those originals, where they are not found by themselves
-    validation: Path | None = None
-    validation_inputs: Path | None = None
-    unpaired: Path | None = None  # inputs that have no original, for a teacher to label
 
 
 class Images:
@@ -29,21 +18,23 @@ class Images:
 
     Without a validation folder, a tenth of the images are held out, at most eight. A set of fewer than ten is
     validated on itself. ``problems`` names every file that is unpaired, unreadable, too small or wrongly scaled.
+    One of the two sides is empty if a Dataset takes its place.
     """
 
-    def __init__(self, folders: Folders, scales: list[int], store: Store) -> None:
+    def __init__(self, folders: Folders, scales: list[int], store: Store, holds_out: bool = True) -> None:
         self.store, self.scales = store, scales
         self.problems: list[str] = []
         self.sets: list[ImageSet] = []
-        found = self._find(folders.data, folders.inputs, "--inputs")
+        found = self._find(folders.data, folders.inputs, "--inputs") if folders.data else {}
         if folders.validation is None:
-            originals, count = list(found), min(len(found) // 10, MAX_HELD_OUT)
-            self.held_out = {path: found[path] for path in (originals[n * len(found) // count] for n in range(count))}
+            originals = list(found) if holds_out else []
+            self.held_out = {originals[n]: found[originals[n]] for n in held_out(len(originals))}
         else:
             self.held_out = self._find(folders.validation, folders.validation_inputs, "--val-inputs")
         excluded = {path.resolve() for path in self.held_out}
         self.training = {path: inputs for path, inputs in found.items() if path.resolve() not in excluded}
-        self.held_out = self.held_out or self.training
+        self.held_out = self.held_out or (self.training if holds_out else {})
+        self.trains, self.validates = folders.data is not None, holds_out
         unpaired = find_images(folders.unpaired) if folders.unpaired else []
         self.unpaired = [path for path in unpaired if path.resolve() not in excluded]
 
@@ -73,9 +64,22 @@ class Images:
             {path: inputs for path, inputs in images.items() if path not in skipped}
             for images in (self.training, self.held_out)
         )
-        if not self.problems and not (self.training and self.held_out):
+        if not self.problems and ((self.trains and not self.training) or (self.validates and not self.held_out)):
             self.problems.append("no images are left to train on, after those for validation and those too small")
         return len(skipped)
+
+    def drop_copies(self) -> int:
+        """Stop training on files that are identical to a validation image, unless none would be left. Count them."""
+        stored = self.store.images
+        validating = {stored[path].digest for path in self.held_out.keys() - self.training.keys()}
+        training = {path: inputs for path, inputs in self.training.items() if stored[path].digest not in validating}
+        if not training:
+            return 0
+        validating |= {stored[path].digest for inputs in self.held_out.values() for path in inputs.values()}
+        unpaired = [path for path in self.unpaired if stored[path].digest not in validating]
+        dropped = len(self.training) - len(training) + len(self.unpaired) - len(unpaired)
+        self.training, self.unpaired = training, unpaired
+        return dropped
 
     def _too_small(self, images: Supplied, patch: int, skip: bool) -> set[Path]:
         side, sizes = patch * max(self.scales), self.store.images

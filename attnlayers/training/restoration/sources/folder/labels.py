@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from .....imaging.pixels import from_float, to_float, with_channels
+from .....imaging.pixels import Depth, from_float, to_float, with_channels
 from .....imaging.upscaling.in_memory import upscale
 from .....models.base import fingerprint
 from .....models.image_model import ImageModel
@@ -30,7 +30,7 @@ class InputSource(NamedTuple):
 
 
 class Labels:
-    """Pairs of an input and its label, in 16 bits.
+    """Pairs of an input and its label: in 16 bits, or as floats if values can lie beyond [0, 1].
 
     A pair depends on the teacher's weights and the image's content, not on the run's seed or on the file's name.
     Inputs that would be smaller than a patch are left out, and counted in ``too_small``.
@@ -42,6 +42,9 @@ class Labels:
         self.teacher, self.channels, self.recipe = teacher, channels, recipe
         self.store, self.cache = images.store, cache
         self.fingerprint = fingerprint(teacher, channels, recipe.mix, recipe.distillation.crop)
+        has_floats = self.store.range or any(self.store.depth(path).is_float for path in self.store.images)
+        self.range = 1 if has_floats or (recipe.mix and not recipe.mix.clips) else None
+        self.dtype = np.dtype("float32" if self.range else "uint16")
         sources = [InputSource(path, None) for path in images.unpaired]
         for original, supplied in images.training.items():
             for reduction in recipe.distillation.reductions or [teacher.scale]:
@@ -59,18 +62,18 @@ class Labels:
 
     def make(self, source: InputSource) -> None:
         image = self._input(source)
-        label = upscale(self.teacher, image, precision="float32")
+        label = upscale(self.teacher, image, precision="float32", range=self.range)
         for role, pixels in (("input", image), ("label", label)):  # once the label exists, both do
             with atomic(self._file(source, role)) as partial, partial.open("wb") as file:
-                np.save(file, from_float(pixels, np.dtype(np.uint16)))
+                np.save(file, from_float(pixels, self.dtype, self.range))
 
     def tables(self) -> tuple[ImageTable, ImageTable]:
         """The labels and their inputs, in the same order."""
 
         def table(role: str, scale: int) -> ImageTable:
             files = ((self._file(source, role), *self._size(source)) for source in self.sources)
-            entries = [Entry(file, True, h * scale, w * scale, self.channels, itemsize=2) for file, h, w in files]
-            return ImageTable(entries)
+            samples = (self.channels, self.dtype.itemsize, Depth.of(self.dtype))
+            return ImageTable([Entry(file, True, h * scale, w * scale, *samples) for file, h, w in files])
 
         return table("label", self.teacher.scale), table("input", 1)
 
@@ -80,9 +83,12 @@ class Labels:
         random = np.random.default_rng([int(self.store.images[source.path].digest, 16), reduction])
         height, width = (length * reduction for length in self._size(source))
         corners = random.integers([pixels.shape[0] - height + 1, pixels.shape[1] - width + 1], size=(_CROP_DRAWS, 2))
-        crops = (to_float(pixels[top : top + height, left : left + width]) for top, left in corners)
+        corners -= corners % (1 if (align := self.recipe.data.align) == 1 else align * reduction)
+        crops = (to_float(pixels[y : y + height, x : x + width], range=self.store.range) for y, x in corners)
         image = with_channels(max(crops, key=lambda crop: float(detail(crop[None]))), self.channels)
-        return image if source.reduction is None else degrade_image(image, reduction, self.recipe.mix, random)
+        if source.reduction is None:
+            return image
+        return degrade_image(image, reduction, self.recipe.mix, random, self.store.depth(source.path))
 
     def _size(self, source: InputSource) -> tuple[int, int]:
         stored, reduction, crop = self.store.images[source.path], source.reduction or 1, self.recipe.distillation.crop

@@ -1,16 +1,16 @@
 """Turning a group's squares into inputs and targets. The same code runs on the CPU and on a GPU."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .....devices import send
-from .....imaging.pixels import with_channels
+from .....imaging.pixels import Depth, with_channels
 from ....schemas import Data
 from .degradation import degrade, trim
-from .image_table import ResidentImages, Squares
+from .image_table import SAMPLE_TYPES, ResidentImages, Squares
 from .sampling import MARGIN, Augmentation, Group
 from .selection import detail, edges
 
@@ -31,7 +31,11 @@ class PatchMaker:
         best = _best_draws(targets, settings, scale)
         targets = self._augmented(targets[best], group.augmentation)
         if group.inputs is None:
-            return degrade(targets, scale, group.faults, MARGIN), trim(targets, MARGIN * scale)
+
+            def rounded(inputs: Tensor) -> Tensor:
+                return self._by_depth(Depth.rounded, inputs, group.targets, best) if group.clips else inputs
+
+            return degrade(targets, scale, group.faults, rounded, MARGIN), trim(targets, MARGIN * scale)
         return self._augmented(self._floats(group.inputs)[best], group.augmentation), targets
 
     def _floats(self, squares: Squares) -> Tensor:
@@ -40,9 +44,20 @@ class PatchMaker:
             pixels = self.resident[table.key].cut(squares)
         else:
             pixels = send(table.cut(squares) if squares.pixels is None else squares.pixels, self.device)
-        levels = pixels.view(torch.uint8 if table.itemsize == 1 else torch.uint16)
+        levels = pixels.view(getattr(torch, SAMPLE_TYPES[table.itemsize]))
         floats = levels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
-        return floats.div_(torch.iinfo(levels.dtype).max)
+        return self._by_depth(lambda depth, x: x / depth.unit, floats.contiguous(), squares, slice(None))
+
+    def _by_depth(
+        self, function: Callable[[Depth, Tensor], Tensor], images: Tensor, squares: Squares, chosen: Tensor | slice
+    ) -> Tensor:
+        """Apply a function to each image, with the depth of the file that its square, of those ``chosen``, is from."""
+        first, *others = squares.table.depths
+        result = function(first, images)
+        for index, depth in enumerate(others, 1):
+            has_it = send(squares.table.rows["depth"][squares.image] == index, self.device)[chosen]
+            result = torch.where(has_it[:, None, None, None], function(depth, images), result)
+        return result
 
     def _augmented(self, images: Tensor, chosen: Augmentation) -> Tensor:
         """Flip the images in place, which gives all eight orientations, and change their colours."""

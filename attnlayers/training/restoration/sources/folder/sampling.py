@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from ....degradation_schemas import RealMix
 from ....schemas import Data
@@ -36,6 +37,8 @@ class Augmentation(NamedTuple):
     def draw(cls, settings: Data, random: np.random.Generator) -> "Augmentation":
         count = settings.batch
         flips, colours = random.random((count, 3)) < 0.5, np.tile(np.arange(3), (count, 1))
+        if not settings.augment:
+            flips, settings = flips & False, replace(settings, permute_colours=False, grey=0, flat=0)
         if settings.permute_colours:
             colours = random.permuted(colours, axis=1)
         (random,) = random.spawn(1)  # so that stored runs, which lack the other settings, keep their faults
@@ -57,6 +60,7 @@ class Group(NamedTuple):
     inputs: Squares | None  # if None, the targets have a margin, and are degraded to make the inputs
     augmentation: Augmentation
     faults: Faults
+    clips: bool  # whether the inputs that are made are clipped and rounded to their originals' depth
 
 
 class Sampler:
@@ -81,13 +85,14 @@ class Sampler:
         augmentation = Augmentation.draw(settings, random)
         faults = Faults.draw(self.mix, count, random)
 
+        clips = self.mix is None or self.mix.clips
         groups, is_wanted = [], np.isin(np.arange(count), samples)
         for index, source in enumerate(sources):
             needs_host = (faults.webp_quality > 0) & (source.inputs is None)
             for part in (~needs_host, needs_host):
                 if (members := is_wanted & (source_of == index) & part).any():
-                    squares = _squares(source, places[members].reshape(-1, 3), settings.patch, scale)
-                    groups.append(Group(*squares, augmentation.of(members), faults.of(members)))
+                    squares = _squares(source, places[members].reshape(-1, 3), settings, scale)
+                    groups.append(Group(*squares, augmentation.of(members), faults.of(members), clips))
         return scale, groups
 
 
@@ -108,19 +113,24 @@ def _sources(images: Images, scale: int, mix: RealMix | None, labels: Labels | N
     return labelled + [Source(rest * targets.area / area, targets, inputs) for targets, inputs in pairs]
 
 
-def _squares(source: Source, places: np.ndarray, patch: int, scale: int) -> tuple[Squares, Squares | None]:
+def _squares(source: Source, places: np.ndarray, settings: Data, scale: int) -> tuple[Squares, Squares | None]:
     """The targets' and the inputs' squares. Each row of ``places`` is three numbers in [0, 1)."""
     which, down, across = places.T
-    image = source.targets.image_at(which)
-    if source.inputs is None:  # at any pixel offset, which gives scale^2 times as many different inputs
-        top, left = _corners(source.targets.rows[image], down, across, patch * scale)
+    image, patch, align = source.targets.image_at(which), settings.patch, settings.align
+    if source.inputs is None:  # unless aligned, at any pixel offset, which gives scale^2 times as many inputs
+        top, left = _corners(
+            source.targets.rows[image], down, across, patch * scale, 1 if align == 1 else align * scale
+        )
         margin = MARGIN * scale
         return Squares(source.targets, image, top - margin, left - margin, patch * scale + 2 * margin), None
-    top, left = _corners(source.inputs.rows[image], down, across, patch)
+    top, left = _corners(source.inputs.rows[image], down, across, patch, align)
     targets = Squares(source.targets, image, top * scale, left * scale, patch * scale)
     return targets, Squares(source.inputs, image, top, left, patch)
 
 
-def _corners(images: np.ndarray, down: np.ndarray, across: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
-    top, left = down * (images["height"] - side + 1), across * (images["width"] - side + 1)
-    return top.astype(np.int64), left.astype(np.int64)
+def _corners(
+    images: np.ndarray, down: np.ndarray, across: np.ndarray, side: int, step: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The top and the left of squares of this side, at multiples of ``step``."""
+    top, left = down * ((images["height"] - side) // step + 1), across * ((images["width"] - side) // step + 1)
+    return top.astype(np.int64) * step, left.astype(np.int64) * step

@@ -9,7 +9,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from .....imaging.reading import read_colours
+from .....imaging.bands import read_bands
+from .....imaging.pixels import Depth
 from .....storage import atomic, sha256
 from .image_table import Entry, ImageTable
 
@@ -21,7 +22,7 @@ class Stored(msgspec.Struct, frozen=True):
     height: int
     width: int
     channels: int
-    itemsize: int
+    dtype: str  # of the file's samples
     digest: str  # of the file
     is_decoded: bool  # whether the cache holds its pixels
 
@@ -29,16 +30,17 @@ class Stored(msgspec.Struct, frozen=True):
 class Store:
     """Images decoded once into files that are read by memory map.
 
-    In a set of very many files, such as ImageNet, the small ones are decoded on each use instead.
+    They are read for a model of these ``channels``, and ``range`` is the value that stands for 1. In a set of very
+    many files, such as ImageNet, the small ones are decoded on each use instead.
     """
 
-    def __init__(self, cache: Path) -> None:
-        self.cache = cache
+    def __init__(self, cache: Path, channels: int = 3, range: float | None = None) -> None:
+        self.cache, self.channels, self.range = cache, channels, range
         self.images: dict[Path, Stored] = {}
 
     def add(self, paths: Iterable[Path]) -> list[str]:
         """Decode every file that this cache has not yet seen as it is now. Returns the unreadable ones' errors."""
-        paths, index = list(dict.fromkeys(paths)), self.cache / "images.json"
+        paths, index = list(dict.fromkeys(paths)), self.cache / f"index-{self.channels}-{self.range}.json"
         known = msgspec.json.decode(index.read_bytes(), type=dict[str, Stored]) if index.exists() else {}
         seen, problems = len(known), []
 
@@ -61,22 +63,35 @@ class Store:
         return sorted(problems)
 
     def pixels(self, path: Path) -> np.ndarray:
-        """(H, W, 1 or 3) integers. Of a kept image, only what is sliced is read."""
+        """(H, W, C) samples. Of a kept image, only what is sliced is read."""
         entry = self._entry(path)
-        return np.load(entry.file, mmap_mode="r") if entry.is_decoded else read_colours(path)
+        return np.load(entry.file, mmap_mode="r") if entry.is_decoded else self._read(path)
+
+    def depth(self, path: Path) -> Depth:
+        return Depth.of(np.dtype(self.images[path].dtype), self.range)
 
     def table(self, paths: Iterable[Path]) -> ImageTable:
-        return ImageTable([self._entry(path) for path in paths])
+        return ImageTable([self._entry(path) for path in paths], self._read)
+
+    def _read(self, path: Path) -> np.ndarray:
+        return read_bands(path, self.channels, self.range)
 
     def _entry(self, path: Path) -> Entry:
         image = self.images[path]
-        file = self.cache / f"{image.digest}.npy" if image.is_decoded else path
-        return Entry(file, image.is_decoded, image.height, image.width, image.channels, image.itemsize)
+        file, itemsize = self._file(image.digest) if image.is_decoded else path, _kept_type(image.dtype).itemsize
+        return Entry(file, image.is_decoded, image.height, image.width, image.channels, itemsize, self.depth(path))
+
+    def _file(self, digest: str) -> Path:
+        return self.cache / f"{digest}-{self.channels}.npy"
 
     def _decode(self, path: Path, keep_small: bool) -> Stored:
-        image, digest = read_colours(path), sha256(path)
+        image, digest = self._read(path), sha256(path)
         height, width, channels = image.shape
         if is_kept := keep_small or height * width > _SMALL_PIXELS:
-            with atomic(self.cache / f"{digest}.npy") as partial, partial.open("wb") as file:
-                np.save(file, np.ascontiguousarray(image))
-        return Stored(height, width, channels, image.itemsize, digest, is_kept)
+            with atomic(self._file(digest)) as partial, partial.open("wb") as file:
+                np.save(file, np.ascontiguousarray(image, _kept_type(image.dtype.name)))
+        return Stored(height, width, channels, image.dtype.name, digest, is_kept)
+
+
+def _kept_type(name: str) -> np.dtype:
+    return np.dtype(name if name in ("uint8", "uint16") else "float32")

@@ -1,0 +1,97 @@
+"""A user's Dataset: reading its items reproducibly, and checking that each is an input and a target."""
+
+import math
+import os
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+
+class Item(NamedTuple):
+    name: str
+    input: Tensor
+    target: Tensor
+
+
+def is_dataset(data: Any, argument: str) -> bool:
+    """Return False for a path. Raise a TypeError for anything that is neither that nor a Dataset."""
+    if data is None or isinstance(data, str | os.PathLike):
+        return False
+    if isinstance(data, DataLoader):
+        raise TypeError(f"{argument} takes a Dataset and not a DataLoader; pass its .dataset")
+    if isinstance(data, IterableDataset):
+        return True
+    if not hasattr(data, "__getitem__") or not hasattr(data, "__len__"):
+        raise TypeError(f"{argument} takes a folder, or a Dataset that has a length, not a {type(data).__name__}")
+    if not len(data):
+        raise ValueError(f"the Dataset for {argument} is empty")
+    return True
+
+
+def seed_item(*key: int) -> None:
+    """Seed the generators that a user's code may use: PyTorch's on the CPU, Python's and NumPy's."""
+    seed = hash(key) % 2**32
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+@contextmanager
+def keeping_generators(devices: Iterable[torch.device] = ()) -> Iterator[None]:
+    """Undo all seeding and drawing inside the block, on the CPU and on these devices."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(list(devices)):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def in_order(dataset: Any, title: str, indices: Iterable[int] | None = None, seed: int = 0) -> Iterator[Item]:
+    """Yield all items, or those at ``indices``. Each is seeded by its index, so it is the same in every pass."""
+    if not isinstance(dataset, IterableDataset):
+        for index in range(len(dataset)) if indices is None else indices:
+            seed_item(seed, index)
+            yield checked(dataset[index], f"item {index} of {title}")
+        return
+    seed_item(seed)
+    stream, end = iter(dataset), object()
+    for index in count():
+        seed_item(seed, index)
+        if (item := next(stream, end)) is not end:
+            yield checked(item, f"item {index} of {title}")
+        elif index:
+            return
+        else:
+            raise ValueError(f"{title} is empty")
+
+
+def checked(item: Any, name: str) -> Item:
+    """Return the item in float32 on the CPU, or raise a ValueError that names it."""
+    if not isinstance(item, Sequence) or isinstance(item, str) or len(item) != 2:
+        length = f" of length {len(item)}" if isinstance(item, tuple | list) else ""
+        raise ValueError(f"{name} is a {type(item).__name__}{length}, and not a pair (input, target)")
+    return Item(name, _image(item[0], f"the input of {name}"), _image(item[1], f"the target of {name}"))
+
+
+def _image(image: Any, name: str) -> Tensor:
+    if isinstance(image, np.ndarray) and image.dtype.kind in "buif":
+        image = torch.from_numpy(np.ascontiguousarray(image))
+    if not isinstance(image, Tensor):
+        raise ValueError(f"{name} is {'None' if image is None else 'a ' + type(image).__name__}, and not a tensor")
+    if not image.is_floating_point():
+        raise ValueError(f"{name} holds {image.dtype}; convert it to floats, in which 1 is white")
+    if image.ndim != 3 or not image.numel():
+        raise ValueError(f"{name} has the shape {tuple(image.shape)}, and not (C, H, W)")
+    image = image.detach().to("cpu", torch.float32)
+    if not math.isfinite(image.sum()) and not image.isfinite().all():  # the sum is faster, but it can overflow
+        raise ValueError(f"{name} holds NaN or infinite values")
+    return image
