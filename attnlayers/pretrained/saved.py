@@ -220,7 +220,8 @@ def fill(model: AnyModule, source: object, weights: Mapping[str, Tensor]) -> Any
     check_tensors(source, weights, expected)
     state = {key: x.float().contiguous() if x.is_floating_point() else x for key, x in weights.items()}
     model.load_state_dict(state, assign=any(x.is_meta for x in expected.values()))
-    return model.eval()
+    model.eval()  # an overridden `train`, such as loralib's, can return None
+    return model
 
 
 def _check_keys(what: str, found: Mapping[str, Any], expected: list[str]) -> None:
