@@ -1,6 +1,5 @@
 """A user's Dataset: reading its items reproducibly, and checking that each is an input and a target."""
 
-import math
 import os
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -60,14 +59,14 @@ def in_order(dataset: Any, title: str, indices: Iterable[int] | None = None, see
     if not isinstance(dataset, IterableDataset):
         for index in range(len(dataset)) if indices is None else indices:
             seed_item(seed, index)
-            yield checked(dataset[index], f"item {index} of {title}")
+            yield finite(checked(dataset[index], f"item {index} of {title}"))
         return
     seed_item(seed)
     stream, end = iter(dataset), object()
     for index in count():
         seed_item(seed, index)
         if (item := next(stream, end)) is not end:
-            yield checked(item, f"item {index} of {title}")
+            yield finite(checked(item, f"item {index} of {title}"))
         elif index:
             return
         else:
@@ -75,11 +74,18 @@ def in_order(dataset: Any, title: str, indices: Iterable[int] | None = None, see
 
 
 def checked(item: Any, name: str) -> Item:
-    """Return the item in float32 on the CPU, or raise a ValueError that names it."""
+    """Return the item in float32 on the CPU, or raise a ValueError that names it. Its values are not read."""
     if not isinstance(item, Sequence) or isinstance(item, str) or len(item) != 2:
         length = f" of length {len(item)}" if isinstance(item, tuple | list) else ""
         raise ValueError(f"{name} is a {type(item).__name__}{length}, and not a pair (input, target)")
     return Item(name, _image(item[0], f"the input of {name}"), _image(item[1], f"the target of {name}"))
+
+
+def finite(item: Item) -> Item:
+    for role, image in (("input", item.input), ("target", item.target)):
+        if not image.isfinite().all():
+            raise ValueError(f"the {role} of {item.name} holds NaN or infinite values")
+    return item
 
 
 def _image(image: Any, name: str) -> Tensor:
@@ -91,7 +97,5 @@ def _image(image: Any, name: str) -> Tensor:
         raise ValueError(f"{name} holds {image.dtype}; convert it to floats, in which 1 is white")
     if image.ndim != 3 or not image.numel():
         raise ValueError(f"{name} has the shape {tuple(image.shape)}, and not (C, H, W)")
-    image = image.detach().to("cpu", torch.float32)
-    if not math.isfinite(image.sum()) and not image.isfinite().all():  # the sum is faster, but it can overflow
-        raise ValueError(f"{name} holds NaN or infinite values")
-    return image
+    is_ready = image.is_cpu and image.dtype == torch.float32 and not image.requires_grad
+    return image if is_ready else image.detach().to("cpu", torch.float32)

@@ -21,6 +21,11 @@ from .progress import Interval, Reporter
 
 CHECKPOINT_SECONDS = 120
 INTERVAL_STEPS = 20  # how often the losses are read from a GPU, and the curves get a point
+_ORIGINS = {
+    "model": "another model or other starting weights",
+    "data": "other items in its Dataset",
+    "val": "other items in its validation Dataset",
+}
 
 Item = TypeVar("Item")
 
@@ -76,7 +81,7 @@ class Run(Generic[AnyRecipe]):
         """Return this run's recipe, with the keys that it leaves open taken from the stored one."""
         return self.recipe
 
-    def check_origin(self, difference: str, fingerprint: str | None) -> None:
+    def check_origin(self, origin: str, fingerprint: str | None) -> None:
         """Record a fingerprint of something that the run begins with, or compare it with the recorded one.
 
         A script that has no seed builds other weights or items each time, and so its user can overrule this.
@@ -84,10 +89,10 @@ class Run(Generic[AnyRecipe]):
         if fingerprint is None:
             return
         if not self.record.step:
-            self.record.origins[difference] = fingerprint
-        elif self.record.origins.get(difference, fingerprint) != fingerprint and not self.force_resume:
+            self.record.origins[origin] = fingerprint
+        elif self.record.origins.get(origin, fingerprint) != fingerprint and not self.force_resume:
             raise ValueError(
-                f"{self.out}: holds another run, which began with {difference}; choose another --out, "
+                f"{self.out}: holds another run, which began with {_ORIGINS[origin]}; choose another --out, "
                 "or go on with that run by force_resume=True or --force-resume"
             )
 

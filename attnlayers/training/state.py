@@ -86,10 +86,17 @@ def _restore_layouts(optimizer: Optimizer) -> None:
                 slots[slot] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
-@torch.no_grad()
-def update_average(average: nn.Module, model: nn.Module, decay: float, step: int) -> None:
-    """Move ``average`` towards ``model``. Early steps have a lower decay, so that a short run forgets its start."""
-    update = get_ema_multi_avg_fn(min(decay, step / (step + 10)))
-    update(list(average.parameters()), list(model.parameters()), step)
-    for own, other in zip(average.buffers(), model.buffers(), strict=True):
-        own.copy_(other)
+class MovingAverage:
+    """Moves ``average`` towards ``model``. It finds their tensors once, because walking a module is slow."""
+
+    def __init__(self, average: nn.Module, model: nn.Module) -> None:
+        self.parameters = (list(average.parameters()), list(model.parameters()))
+        parts = zip(average.modules(), model.modules(), strict=True)
+        self.buffers = [(own, other, name) for own, other in parts for name, _ in own.named_buffers(recurse=False)]
+
+    @torch.no_grad()
+    def update(self, decay: float, step: int) -> None:
+        """Early steps have a lower decay, so that a short run forgets its start. Buffers are copied."""
+        get_ema_multi_avg_fn(min(decay, step / (step + 10)))(*self.parameters, step)
+        for own, other, name in self.buffers:  # by name, because a module may replace its buffer
+            getattr(own, name).copy_(getattr(other, name))

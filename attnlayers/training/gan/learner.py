@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ...models.lagan import LAGAN
 from ..run import seed_step
 from ..schemas import GanRecipe
-from ..state import load_optimizers, optimizer_state, prefixed, under, update_average
+from ..state import MovingAverage, load_optimizers, optimizer_state, prefixed, under
 
 
 class GanLearner:
@@ -21,6 +21,7 @@ class GanLearner:
     ) -> None:
         self.generator, self.discriminator, self.recipe = generator.train(), discriminator, recipe
         self.average = copy.deepcopy(generator).eval().requires_grad_(False)
+        self.moving_average = MovingAverage(self.average, generator)
         self.parameters = dict(
             nn.ModuleDict({"generator": generator, "discriminator": discriminator}).named_parameters()
         )
@@ -59,7 +60,7 @@ class GanLearner:
         error = F.mse_loss(2 * reconstruction, 2 * self.real)  # the loss weights assume images in [-1, 1]
         loss = self.recipe.loss.reconstruction * error - self.discriminator(fake).mean()
         _descend(for_generator, loss)
-        update_average(self.average, self.generator, self.recipe.ema, step)
+        self.moving_average.update(self.recipe.ema, step)
         return error.detach()
 
     def _discriminator_loss(self, fake: Tensor) -> Tensor:

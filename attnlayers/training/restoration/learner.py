@@ -11,7 +11,7 @@ from ...analysis.scoring import check_output
 from ...fused.fuse import fused_view
 from ..run import distributed, seed_step, training_precision
 from ..schemas import RestorationRecipe
-from ..state import prefixed, under, update_average
+from ..state import MovingAverage, prefixed, under
 from .losses.adversary import Adversary
 from .losses.functions import LossTable
 from .losses.weighted import Losses
@@ -32,6 +32,7 @@ class Learner:
     ) -> None:
         self.model, self.average, self.network = trainee.model, trainee.average, trainee.network
         self.losses, self.optimizers = losses, optimizers
+        self.moving_average = MovingAverage(self.average, self.model)
         self.recipe, self.accelerator, self.device, self.dtype = recipe, accelerator, trainee.device, dtype
         self.network.set_grad_checkpointing(recipe.checkpointing)
         self.is_compiled = False
@@ -80,7 +81,7 @@ class Learner:
                 torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.optimizer.clip)
             for optimizer in [*self.optimizers.all, adversary.optimizer] if adversary else self.optimizers.all:
                 take_step(optimizer, rate)
-        update_average(self.average, self.model, self.recipe.ema, step)
+        self.moving_average.update(self.recipe.ema, step)
         return loss
 
     def _accumulate_gradients(

@@ -121,7 +121,7 @@ class RestorationRun(Run[RestorationRecipe]):
                 or _shapes(model.state_dict()) != _shapes(weights)
             ):
                 raise ValueError(f"{self.out}: holds a run of another model; choose another --out")
-        self.check_origin("another model or other starting weights", start)
+        self.check_origin("model", start)
         return model, state
 
     def _announce(self) -> None:

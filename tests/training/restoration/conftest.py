@@ -6,6 +6,18 @@ from skimage import data as samples
 from ...helpers import write
 
 
+@pytest.fixture(autouse=True)
+def _undrawn(request, monkeypatch):
+    """Rendering a run's two pictures takes longer than a tiny run. Tests that look at them ask for `drawn`."""
+    if "drawn" not in request.fixturenames:
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, path, format: path.write_bytes(b""))
+
+
+@pytest.fixture
+def drawn():
+    """Draw the pictures."""
+
+
 @pytest.fixture
 def images(tmp_path):
     for index, top in enumerate((40, 120, 200)):

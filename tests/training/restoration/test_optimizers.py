@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from attnlayers.training.restoration.optimizers import Muon
-from attnlayers.training.state import update_average
+from attnlayers.training.state import MovingAverage
 
 
 def test_muon_follows_torchs():
@@ -27,5 +27,5 @@ def test_the_average_starts_fast_and_ends_at_its_decay():
     torch.nn.init.ones_(model.weight)
     for step, expected in [(0, 1.0), (10, 0.5), (10**6, 0.01)]:
         torch.nn.init.zeros_(average.weight)
-        update_average(average, model, 0.99, step)
+        MovingAverage(average, model).update(0.99, step)
         assert average.weight.item() == pytest.approx(expected)

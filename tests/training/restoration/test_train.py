@@ -26,7 +26,7 @@ from .runs import TINY, assert_same_run, command, interrupt_at, train
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "muon"])
-def test_training_beats_bicubic(images, tmp_path, optimizer):
+def test_training_beats_bicubic(images, tmp_path, optimizer, drawn):
     settings = ["steps=100", "validate_every=50", "settings.dim=16", "data.batch=4", f"optimizer.kind={optimizer}"]
     result = train(images, tmp_path / "run", *settings)
     record = load_checkpoint(tmp_path / "run" / CHECKPOINT)[0]

@@ -1,6 +1,7 @@
 """Batches from a user's Dataset. PyTorch's DataLoader loads them, and accelerate shares them among the processes."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from functools import partial
 from itertools import count, islice
@@ -13,7 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 
 from ....analysis.scoring import Reference
 from ....devices import send
-from ....imaging.items import Item, checked, in_order, seed_item
+from ....imaging.items import Item, checked, finite, in_order, seed_item
 from ...schemas import Data, RestorationRecipe
 from ..validation import Sample, Validation
 from .source import Pair
@@ -99,17 +100,25 @@ class _Stream(Dataset):
 def _collate(named_items: list[tuple[Any, str]]) -> Pair | ValueError:
     """A mistake is returned, because one that a worker raises gets a traceback as its message."""
     try:
-        first, *others = items = [checked(*each) for each in named_items]
+        return _stacked([checked(*each) for each in named_items])
     except ValueError as error:
         return error
-    for item in others:
+
+
+def _stacked(items: list[Item]) -> Pair:
+    first = items[0]
+    for item in items:
         if (item.input.shape, item.target.shape) != (first.input.shape, first.target.shape):
             shapes = [f"{tuple(each.input.shape)} and {tuple(each.target.shape)}" for each in (item, first)]
-            return ValueError(
+            raise ValueError(
                 f"{item.name} has the shapes {shapes[0]}, and {first.name}, in the same batch, {shapes[1]}; "
                 "crop them to one size, or set data.batch=1"
             )
-    return torch.stack([item.input for item in items]), torch.stack([item.target for item in items])
+    inputs, targets = torch.stack([item.input for item in items]), torch.stack([item.target for item in items])
+    if not math.isfinite(inputs.sum().item() + targets.sum().item()):  # much faster than looking at each item
+        for item in items:
+            finite(item)
+    return inputs, targets
 
 
 def validation_on(dataset: Any, title: str, indices: list[int] | None = None) -> Validation:
@@ -120,10 +129,6 @@ def validation_on(dataset: Any, title: str, indices: list[int] | None = None) ->
             yield Sample(item.input, Reference(item.name, item.target), len(item.target))
 
     return Validation(samples)
-
-
-def describe_length(dataset: Any) -> str:
-    return "a stream" if isinstance(dataset, IterableDataset) else f"{len(dataset)} items"
 
 
 def digest(dataset: Any, title: str) -> str | None:

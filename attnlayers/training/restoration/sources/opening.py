@@ -14,7 +14,7 @@ from ...schemas import RestorationRecipe
 from ..arguments import Folders, Own
 from ..model.trainee import Trainee
 from ..validation import Validation
-from .dataset import TITLE, VALIDATION_TITLE, DatasetBatches, describe_length, digest, validation_on
+from .dataset import TITLE, VALIDATION_TITLE, DatasetBatches, digest, validation_on
 from .folder.source import FolderSource
 from .source import Source, held_out
 
@@ -49,10 +49,10 @@ def check_arguments(recipe: RestorationRecipe, folders: Folders, own: Own, out: 
 def open_data(run: Run[RestorationRecipe], trainee: Trainee, folders: Folders, own: Own) -> RunData:
     """The training data and the validation data may each be a folder or a Dataset."""
     recipe, fingerprint, validation = run.recipe, "", None
-    for title, dataset in ((TITLE, own.dataset), (VALIDATION_TITLE, own.validation_dataset)):
+    for role, title, dataset in (("data", TITLE, own.dataset), ("val", VALIDATION_TITLE, own.validation_dataset)):
         if dataset is not None:
-            fingerprint += f"{title} of {describe_length(dataset)}; "
-            run.check_origin(f"other items in {title}", digest(dataset, title))
+            fingerprint += f"{role}={'stream' if isinstance(dataset, IterableDataset) else len(dataset)} "
+            run.check_origin(role, digest(dataset, title))
     if own.validation_dataset is not None:
         validation = validation_on(own.validation_dataset, VALIDATION_TITLE)
 
@@ -68,8 +68,8 @@ def open_data(run: Run[RestorationRecipe], trainee: Trainee, folders: Folders, o
     if validation is None:
         held = held_out(len(own.dataset))
         validation = validation_on(own.dataset, TITLE, held or None)
-        apart = f"{counted(len(held), 'item')} held out to validate on" if held else "all also used to validate on"
-        run.reporter.say(f"A Dataset of {len(own.dataset)}, with {apart}")
+        apart = f"and {len(held)} to validate on" if held else "which also validate"
+        run.reporter.say(f"The Dataset has {counted(len(own.dataset) - len(held), 'item')} to train on, {apart}")
     share = (run.accelerator.process_index, run.accelerator.num_processes)
     source = DatasetBatches(own.dataset, held, recipe, run.device, *share)
     channels = len(next(in_order(own.dataset, TITLE)).target)
