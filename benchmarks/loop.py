@@ -1,10 +1,13 @@
 """What our training loop adds to a hand-written one over the same Dataset and model: ``python -m benchmarks.loop``."""
 
 import argparse
+import multiprocessing
+import os
 import tempfile
 import time
 from collections.abc import Callable
 from statistics import median
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 import attnlayers as al
 
 from .report import write_table
+from .speed import KEEP_MEMORY
 
 SCALE, INTERVAL, INTERVALS = 2, 20, 3  # the run calls `on_log` after each interval of steps
 STEPS = INTERVAL * (1 + INTERVALS)  # the first interval warms up
@@ -87,20 +91,25 @@ def measure(loop: Callable, case: tuple[int, int, int, int]) -> tuple[float, flo
     return per_step, time.process_time() - began - STEPS * per_step
 
 
+def row_of(name: str, rounds: int) -> list[str]:
+    torch.set_num_threads(1)
+    laps = [(measure(by_hand, CASES[name])[0], *measure(by_us, CASES[name])) for _ in range(rounds)]
+    hand, ours, fixed = map(median, zip(*laps, strict=True))
+    added = median(our_step / hand_step - 1 for hand_step, our_step, _ in laps)
+    return [name, f"{1e3 * hand:.1f}", f"{1e3 * ours:.1f}", f"{added:+.1%}", f"{fixed:.1f}"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
-    rounds, rows = parser.parse_args().rounds, []
+    parser.add_argument("--rounds", type=int, default=5)
+    rounds = parser.parse_args().rounds
     torch.set_num_threads(1)
-    for name, case in CASES.items():
-        laps = [(measure(by_hand, case)[0], *measure(by_us, case)) for _ in range(rounds)]
-        hand, ours, fixed = map(median, zip(*laps, strict=True))
-        added = median(our_step / hand_step - 1 for hand_step, our_step, _ in laps)
-        rows.append([name, f"{1e3 * hand:.1f}", f"{1e3 * ours:.1f}", f"{added:+.1%}", f"{fixed:.1f}"])
+    with mock.patch.dict(os.environ, KEEP_MEMORY), multiprocessing.get_context("spawn").Pool(1) as process:
+        rows = process.starmap(row_of, [(name, rounds) for name in CASES])
     header = ["Work", "By hand (ms a step)", "`al.train` (ms a step)", "Added", "Start and end of a run (s)"]
     note = (
-        f"CPU time, as the median of {rounds} alternating rounds of {STEPS - INTERVAL} steps. Ours includes the moving "
-        "average, the schedule, seeding, the checks of each item and the log."
+        f"CPU time, as the median of {rounds} alternating rounds of {STEPS - INTERVAL} steps, with an allocator that "
+        "keeps its memory. Ours includes the moving average, the schedule, seeding, the items' checks and the log."
     )
     write_table("cpu-loop", "python -m benchmarks.loop", "cpu", header, rows, note)
 

@@ -24,7 +24,7 @@ from ..models.image_model import ImageModel
 from ..modules import for_inference
 from .metrics import SSIM_WINDOW
 from .protocol import Protocol, check_same_bands
-from .scoring import Metrics, Reference, Scores, Tally, check_output
+from .scoring import Metrics, Reference, Scores, Tally, output_for
 
 
 def evaluate(
@@ -155,17 +155,17 @@ def _score_dataset(module: nn.Module | None, dataset: Any, ensemble: bool, metri
     weight = _weight(module)
     images, tally = {}, Tally(metrics, weight.device)
     with torch.no_grad(), float32_precision(tf32=False), keeping_generators():
-        fused = None if module is None else fused_view(module)
+        network: Any = None if module is None else fused_view(module)
+        if network is not None and ensemble:
+            network = partial(self_ensemble, network)
         for index, item in enumerate(in_order(dataset, "the Dataset")):
             _, height, width = item.target.shape
-            forward = partial(resize, size=(height, width)) if fused is None else fused
-            batch = item.input[None].to(weight, copy=True)
-            output = self_ensemble(forward, batch) if ensemble and fused is not None else forward(batch)
-            check_output(output, item.target[None].shape, item.name)
+            forward = partial(resize, size=(height, width)) if network is None else network
+            output = output_for(forward, item.input.to(weight, copy=True), item.target.shape, item.name)
             if not output.isfinite().all():
                 raise ValueError(f"for {item.name} the model's output is not finite")
-            images[str(index)] = (reference := Reference(item.name, item.target)).score(output[0])
-            tally.add(output[0], reference)
+            images[str(index)] = (reference := Reference(item.name, item.target)).score(output)
+            tally.add(output, reference)
     notes = ["The Dataset's items are scored as they are: on all channels, unrounded, with no border"]
     if any(math.isnan(score.ssim) for score in images.values()):
         notes.append(f"SSIM is NaN for an image with a side of under {SSIM_WINDOW} pixels")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..devices import is_out_of_memory
 from ..imaging.pixels import FLOATS, Depth, with_channels
 from .metrics import SSIM_WINDOW, levels, psnr_of, ssim_of
 
@@ -102,6 +103,19 @@ def check_metrics(metrics: Metrics | None) -> None:
         raise TypeError("metrics takes a dictionary from names to functions of (output, target)")
 
 
+def output_for(network: Callable[[Tensor], Tensor], image: Tensor, shape: tuple[int, ...], name: str) -> Tensor:
+    """Run a network on one (C, H, W) image, which it may change in place, for an output of this ``shape``."""
+    try:
+        output = network(image[None])
+    except (RuntimeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
+        cause = " ".join(str(error).split())
+        raise ValueError(f"the model fails on {name}, whose (C, H, W) is {tuple(image.shape)}: {cause}") from error
+    check_output(output, (1, *shape), name)
+    return output[0]
+
+
 def check_output(output: Any, shape: tuple[int, ...], name: str) -> None:
     """Refuse a model's output that does not have its target's shape, since a loss would broadcast it."""
     if not isinstance(output, Tensor):
@@ -113,4 +127,4 @@ def check_output(output: Any, shape: tuple[int, ...], name: str) -> None:
 
 def describe_scoring(border: int, rgb: bool) -> str:
     colour = "RGB" if rgb else "BT.601 Y (grey and other bands as they are)"
-    return f"output rounded to the original's depth, {colour}, {border} border pixels cropped"
+    return f"output rounded to 8 bits (or the original's depth), {colour}, {border} border pixels cropped"

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
 
+from ..terminal import console, plain
 from .options import MODEL_HELP, AsJson, Device, Ensemble, Overwrite, Range, load_image_model
 
 DEFAULTS = {2: "mlaan-x2-real", 4: "mlaan-x4-real"}  # by scale
@@ -63,9 +64,6 @@ def upscale(
     size = Size(scale, width)
     check_range(value_range)
 
-    def warn(text: str) -> None:
-        run.warn(text)
-
     @cache
     def load(name: str) -> Choice:
         network = load_image_model(name, device)
@@ -87,6 +85,10 @@ def upscale(
         print(run.as_json())
     if not succeeded:
         raise Exit(1)
+
+
+def warn(text: str) -> None:
+    console().print(plain(text))
 
 
 def parse_bytes(text: str) -> int:

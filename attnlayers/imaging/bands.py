@@ -113,8 +113,8 @@ def _tiff(path: Path, channels: int | None) -> ArrayFile | None:
         series, page = file.series[0], file.series[0].keyframe
         if not _is_array(series, channels):
             return None
-        if len(file.series) > 1:
-            raise ValueError(f"it has {len(file.series)} images; save each as a file of its own")
+        if others := [each for each in file.series[1:] if not (each.keyframe.is_reduced or each.keyframe.is_mask)]:
+            raise ValueError(f"it has {1 + len(others)} images; save each as a file of its own")
         tags = {"the georeferencing": file.is_geotiff, "the OME or ImageJ metadata": file.is_ome or file.is_imagej}
         is_rgb = page.photometric == tifffile.PHOTOMETRIC.RGB and page.samplesperpixel == 3
         axis = _band_axis(series.shape, series.axes, channels)

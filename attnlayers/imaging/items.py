@@ -92,7 +92,9 @@ def _image(image: Any, name: str) -> Tensor:
     if isinstance(image, np.ndarray) and image.dtype.kind in "buif":
         image = torch.from_numpy(np.ascontiguousarray(image))
     if not isinstance(image, Tensor):
-        raise ValueError(f"{name} is {'None' if image is None else 'a ' + type(image).__name__}, and not a tensor")
+        raise ValueError(
+            f"{name} is {'None' if image is None else 'of type ' + type(image).__name__}, and not a tensor"
+        )
     if not image.is_floating_point():
         raise ValueError(f"{name} holds {image.dtype}; convert it to floats, in which 1 is white")
     if image.ndim != 3 or not image.numel():

@@ -27,7 +27,8 @@ class Depth(NamedTuple):
     def of(cls, dtype: np.dtype, range: float | None = None) -> "Depth":
         if dtype.kind == "f":
             return cls(range or 1)
-        return cls(range or np.iinfo(dtype).max, np.iinfo(dtype).min, np.iinfo(dtype).max)
+        limits = np.iinfo(dtype)
+        return cls(range or float(limits.max), float(limits.min), float(limits.max))
 
     @property
     def is_float(self) -> bool:

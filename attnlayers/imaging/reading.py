@@ -3,6 +3,7 @@
 import os
 import re
 import struct
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -106,7 +107,7 @@ def explained(path: Path, action: str) -> Iterator[None]:
     except pyvips.Error as error:
         cause = (error.detail.strip() or error.message).splitlines()[0]
         raise ValueError(f"{path}: cannot {action} this image ({cause})") from None
-    except (OSError, SyntaxError, ValueError, struct.error) as error:
+    except (OSError, SyntaxError, ValueError, struct.error, zlib.error) as error:
         if isinstance(error, OSError) and error.errno:  # the system's error, not the image's
             raise
         raise ValueError(f"{path}: cannot {action} this image ({error})") from None

@@ -3,11 +3,10 @@
 import atexit
 import os
 from datetime import timedelta
-from functools import cache
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator, InitProcessGroupKwargs, PartialState
+from accelerate import Accelerator, InitProcessGroupKwargs
 from torch import nn
 
 from ..devices import preferred_device, resolve_device
@@ -30,6 +29,7 @@ def launch(
     on_log: OnLog | None,
     force_resume: bool,
 ) -> nn.Module:
+    atexit.unregister(_leave_group)  # after a failure, it could wait for processes that are still working
     accelerator, device = _start_processes(device_name)
     with (
         Reporter(accelerator.is_main_process, quiet, on_log) as reporter,
@@ -37,11 +37,14 @@ def launch(
         torch.enable_grad(),
     ):
         if isinstance(recipe, RestorationRecipe):
-            return RestorationRun(recipe, out, accelerator, device, reporter, force_resume).train(folders, own)
-        if folders.data is None or folders != Folders(folders.data) or any(part is not None for part in own):
+            trained = RestorationRun(recipe, out, accelerator, device, reporter, force_resume).train(folders, own)
+        elif folders.data is None or folders != Folders(folders.data) or any(part is not None for part in own):
             raise ValueError("the single-image GAN takes one image alone: no --val, other inputs or parts of your own")
-        GanRun(recipe, out, accelerator, device, reporter).train(folders.data)
-        return from_pretrained(out / "model")
+        else:
+            GanRun(recipe, out, accelerator, device, reporter).train(folders.data)
+            trained = from_pretrained(out / "model")
+    atexit.register(_leave_group)
+    return trained
 
 
 def _start_processes(device_name: str | torch.device) -> tuple[Accelerator, torch.device]:
@@ -58,12 +61,10 @@ def _start_processes(device_name: str | torch.device) -> tuple[Accelerator, torc
         cpu=is_launched and name == "cpu",
         kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(hours=6))],  # the others wait while one checks images
     )
-    if is_launched:
-        _leave_group_at_exit()
     return accelerator, accelerator.device if is_launched and name == "cuda" else resolve_device(name)
 
 
-@cache
-def _leave_group_at_exit() -> None:
+def _leave_group() -> None:
     """The process group outlives a run, because the caller's script may start another, or use the group itself."""
-    atexit.register(PartialState().destroy_process_group)
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

@@ -104,3 +104,10 @@ def test_mistakes_get_one_line_and_no_file(six, tmp_path, monkeypatch, content, 
     result = run("upscale", "in.npy", "-o", "out.npy", "--model", six, "--quiet", *options)
     assert (result.code, result.err.count("\n"), message in result.err) == (1, 1, True), result.err
     assert [path.name for path in tmp_path.iterdir()] == ["in.npy"]
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+def test_a_truncated_array_is_named(tmp_path, compression):
+    tifffile.imwrite(path := tmp_path / "a.tif", BANDS[..., 0], compression=compression)
+    path.write_bytes(path.read_bytes()[:-200])
+    assert "a.tif: cannot read this image" in run("eval", "bicubic", tmp_path, "--range", 1).err

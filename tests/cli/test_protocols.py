@@ -119,3 +119,11 @@ def test_mistakes_get_one_line(pairs, monkeypatch, command, message):
     monkeypatch.chdir(pairs)
     result = run(*command.split())
     assert (result.code, result.out, result.err.count("\n"), message in result.err) == (1, "", 1, True), result.err
+
+
+def test_a_grey_result_in_a_set_of_colour_is_scored_on_luma_as_eval_scores_it(pairs, tmp_path):
+    for path in (pairs / "HR/cat.png", pairs / "LR_bicubic/X2/catx2.png"):
+        write(path, read(path)[..., :1].copy())
+    run("upscale", pairs / "LR_bicubic/X2", "-o", tmp_path / "results", "--model", "mlaan-x2", "--precision", "float32")
+    actual = as_json("score", tmp_path / "results", pairs, "--scale", 2)
+    assert actual["psnr"] == pytest.approx(as_json("eval", "mlaan-x2", pairs)["psnr"], abs=0.02)

@@ -74,7 +74,7 @@ class Learner:
         seed_step(self.recipe.seed, step, self.accelerator.process_index)
         self._begin_graphs()
         adversary = self.losses.adversary if "adversarial" in weights else None
-        with training_precision(self.device), compiler_settings():
+        with training_precision(self.device), compiler_settings() if self.is_compiled else nullcontext():
             loss = self._accumulate_gradients(inputs, targets, weights, adversary)
             self.losses.share_gradients()
             if self.recipe.optimizer.clip:

@@ -135,7 +135,7 @@ class RestorationRun(Run[RestorationRecipe]):
             how += ", compiled"
         say(f"{counted(self.record.steps, 'step')} {how}, with the loss {losses}")
         if held := self.trainee.held_in_eval:
-            say(f"Leaving {counted(len(held), 'part')} of the model in eval mode, as it was given, such as {held[0]}")
+            say(f"Leaving {counted(len(held), 'part')} of the model in eval mode, as it was given, such as {held[0]!r}")
         if learned := sum(parameter.numel() for parameter in learner.losses.parameters.values()):
             say(f"Also optimising {counted(learned, 'parameter')} of the losses")
 

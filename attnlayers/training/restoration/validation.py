@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...analysis.scoring import Metrics, Reference, Tally, check_output
+from ...analysis.scoring import Metrics, Reference, Tally, output_for
 from ...devices import CPU, float32_precision
 from ...imaging.bicubic import resize
 from ..checkpoint import PERFECT_PSNR
@@ -21,9 +21,8 @@ class Sample(NamedTuple):
 
     def output_of(self, network: Callable[[Tensor], Tensor], device: torch.device) -> Tensor:
         """The network gets a copy of the input, because some change theirs in place."""
-        output = network(self.input[None].to(device, copy=True))
-        check_output(output, (1, self.channels, *self.reference.image.shape[1:]), self.reference.name)
-        return output[0]
+        shape = (self.channels, *self.reference.image.shape[1:])
+        return output_for(network, self.input.to(device, copy=True), shape, self.reference.name)
 
     def bicubic(self) -> Tensor | None:
         """The input at the target's size, or None if the model must also change the channels."""

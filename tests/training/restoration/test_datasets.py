@@ -145,6 +145,7 @@ def test_a_wrong_item_gets_one_line_that_names_it(item, message, tmp_path):
 @pytest.mark.parametrize(
     ("data", "arguments", "message"),
     [
+        ([(torch.zeros(4, 4, 3), GOOD[1])], {}, r"fails on item 0 of the Dataset, whose \(C, H, W\) is \(4, 4, 3\)"),
         ([], {}, "Dataset for data is empty"),
         (DataLoader([GOOD]), {}, r"pass its \.dataset"),
         (iter([GOOD]), {}, "not a list_iterator"),

@@ -5,6 +5,7 @@ import spandrel
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
+from spandrel.architectures.DRUNet import DRUNet
 from spandrel.architectures.RCAN import RCAN
 from spandrel.architectures.SPAN import SPAN
 from torch import nn
@@ -139,6 +140,13 @@ def test_spandrels_rcan_trains_resumes_and_loads_by_its_folder(images, tmp_path,
     assert f"step 0: {scores[-1]:.3f} dB" in again.err
 
 
+def test_a_network_that_needs_spandrels_own_call_trains_through_it(images, tmp_path):
+    torch.save(DRUNet(in_nc=4, out_nc=3, nc=[4, 4, 4, 4], nb=4).state_dict(), file := tmp_path / "start.pth")
+    fit(None, images, tmp_path / "run", {"init": file, "steps": 2, "data.patch": 8, "data.degradation": "noise"})
+    start, trained = scores_of(tmp_path / "run")
+    assert trained > start
+
+
 def test_spandrels_span_learns_in_every_branch(images, tmp_path):
     """It has other branches in eval mode, which spandrel's own call would switch to."""
     start = SPAN(num_in_ch=3, num_out_ch=3, feature_channels=4, upscale=2, norm=False).state_dict()
@@ -153,7 +161,11 @@ def test_spandrels_span_learns_in_every_branch(images, tmp_path):
 
 @pytest.mark.parametrize(
     ("model", "message"),
-    [(tiny().requires_grad_(False), "nothing to train"), (nn.LazyConv2d(3, 1), "call it once before training")],
+    [
+        (tiny().requires_grad_(False), "nothing to train"),
+        (nn.LazyConv2d(3, 1), "call it once before training"),
+        (nn.Conv2d(1, 3, 1), "validate on Datasets"),
+    ],
 )
 def test_a_model_that_cannot_train_gets_one_line_and_leaves_no_folder(model, message, images, tmp_path):
     with pytest.raises(ValueError, match=message):

@@ -135,6 +135,7 @@ def test_the_logger_gets_what_tensorboard_gets_and_metrics_are_among_it(images, 
     [
         ({"loss": "l3"}, "unknown loss 'l3'"),
         ({"loss": {"l1": -1}}, "weight must be a number"),
+        ({"loss": nn.L1Loss}, "is a class"),
         ({"loss": {}}, "weight above 0"),
         ({"loss": ["l1"]}, "not a list"),
         ({"optimizer": torch.optim.SGD(tiny().parameters())}, "takes a function"),

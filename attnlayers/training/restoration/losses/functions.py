@@ -25,6 +25,8 @@ def loss_table(loss: Any) -> LossTable | None:
         return None
     entries = list(loss.items()) if isinstance(loss, Mapping) else [(loss, 1.0)]
     for each, weight in entries:
+        if isinstance(each, type):
+            raise TypeError(f"the loss {each.__name__} is a class; pass {each.__name__}()")
         if not isinstance(each, str) and not callable(each):
             raise TypeError(f"a loss is a name, a function or a module, not a {type(each).__name__}")
         check_number("a loss's weight", weight)

@@ -74,7 +74,10 @@ def _wrapper_for(model: nn.Module, needs_interface: bool) -> Callable[[nn.Module
         return as_image_model
     if not needs_interface:
         return _AsItIs
-    geometry = _geometry_of(as_image_model(copy_of(model)))
+    try:
+        geometry = _geometry_of(as_image_model(copy_of(model)))
+    except ValueError as error:
+        raise ValueError(f"{error}; for other channels or sizes, train and validate on Datasets") from None
     return lambda copy: _Measured(copy, geometry)
 
 
@@ -93,7 +96,11 @@ def _calls_plainly(model: SpandrelModel) -> bool:
     copy, geometry = for_inference(model), _geometry_of(model)
     side = -(-max(_PROBE_SIDE, geometry.smallest) // geometry.multiple) * geometry.multiple
     image = torch.rand(1, model.in_chans, side, side).to(next(model.parameters()))
-    expected, plain = copy(image.clone()), copy.network(image)
+    expected = copy(image.clone())
+    try:
+        plain = copy.network(image)
+    except (RuntimeError, TypeError):  # it needs more than the image, which spandrel's call supplies
+        return False
     return (
         isinstance(plain, Tensor) and plain.shape == expected.shape and plain.clamp(0, 1).allclose(expected, atol=1e-4)
     )

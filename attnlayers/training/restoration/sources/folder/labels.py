@@ -97,4 +97,6 @@ class Labels:
 
     def _file(self, source: InputSource, role: str) -> Path:
         key = f"{self.fingerprint} {self.store.images[source.path].digest} {source.reduction}"
+        if self.range or self.recipe.data.align > 1:
+            key += f" {self.store.range} {self.recipe.data.align}"
         return self.cache / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}-{role}.npy"
