@@ -65,6 +65,7 @@ dist: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed --device $(or $(DEVICE),cpu)
+	$(BIN)/python -m benchmarks.loop
 
 $(READY): pyproject.toml CMakeLists.txt $(wildcard $(CSRC)/*)
 	$(PYTHON) -m venv $(VENV)
