@@ -76,6 +76,8 @@ class Learner:
         adversary = self.losses.adversary if "adversarial" in weights else None
         with training_precision(self.device), compiler_settings() if self.is_compiled else nullcontext():
             loss = self._accumulate_gradients(inputs, targets, weights, adversary)
+            for parameter in self.optimizers.left_out:  # their gradients would pile up, and count in the clipping
+                parameter.grad = None
             self.losses.share_gradients()
             if self.recipe.optimizer.clip:
                 torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.optimizer.clip)

@@ -14,7 +14,7 @@ from ..state import NamedParameters, load_optimizers, load_whole_state, optimize
 from .arguments import OptimizerFactory
 from .model.trainee import Trainee
 
-_TELLING = ("lr", "betas", "momentum", "weight_decay")
+_COMPARED_SETTINGS = ("lr", "betas", "momentum", "weight_decay")  # others come and go with the releases of PyTorch
 
 
 class Optimizers:
@@ -31,10 +31,12 @@ class Optimizers:
         self.parameters = dict(trainee.model.named_parameters()) | {f"loss:{key}": x for key, x in of_losses.items()}
         parameters, self.is_own = list(self.parameters.values()), own is not None
         self.all = _of_recipe(trainee.network, parameters, settings, dtype) if own is None else [_own(own, parameters)]
+        optimised = {x for each in self.all for group in each.param_groups for x in group["params"]}
+        self.left_out = [x for x in parameters if x not in optimised and x.requires_grad]
         self.peak_rate = max(float(group.get("lr") or 0) for each in self.all for group in each.param_groups)
         self.fingerprint = ""  # what the recipe does not say
-        if self.is_own:  # other settings come and go with the releases of PyTorch
-            groups = [{key: x[key] for key in _TELLING if key in x} for x in self.all[0].param_groups]
+        if self.is_own:
+            groups = [{key: x[key] for key in _COMPARED_SETTINGS if key in x} for x in self.all[0].param_groups]
             self.fingerprint = f"{type(self.all[0]).__name__}({', '.join(map(str, groups))})"
 
     def state(self) -> dict[str, Tensor]:

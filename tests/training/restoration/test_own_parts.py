@@ -104,6 +104,14 @@ def test_the_schedule_scales_each_group_of_an_optimiser(images, tmp_path):
         fit(tiny(), images, tmp_path / "run", schedule, optimizer=lambda parameters: torch.optim.SGD(parameters, 0.1))
 
 
+def test_a_parameter_that_the_optimiser_leaves_out_is_as_if_frozen(images, tmp_path):
+    frozen, overrides = tiny(), {"optimizer.clip": 0.01}
+    frozen[0].bias.requires_grad_(False)
+    for name, model in (("frozen", frozen), ("left out", tiny())):
+        fit(model, images, tmp_path / name, overrides, optimizer=lambda parameters: torch.optim.SGD(parameters[:1], 1))
+    assert_same_run(tmp_path / "frozen", tmp_path / "left out")
+
+
 def test_timing_a_run_leaves_no_trace_in_its_own_parts(images, tmp_path, monkeypatch):
     monkeypatch.setattr("attnlayers.training.restoration.run._seconds", lambda work, *rest: (work(*rest), 1)[1])
     for out, length in (("timed", {"minutes": 0.1}), ("counted", {"steps": 5})):
