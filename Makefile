@@ -67,6 +67,7 @@ dist: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.patterns --device $(or $(DEVICE),cpu)
 	$(BIN)/python -m benchmarks.speed --device $(or $(DEVICE),cpu)
+	$(BIN)/python -m benchmarks.loop
 
 $(READY): pyproject.toml CMakeLists.txt $(wildcard $(CSRC)/*)
 	$(PYTHON) -m venv $(VENV)

@@ -24,6 +24,8 @@ nav:
   - Train:
       - Your own network: tutorial.md
       - Training recipes: training.md
+      - Your own data and losses: own-data.md
+      - Coming from BasicSR: basicsr.md
       - Registering a network: adding-a-network.md
       - A GAN from one image: generating.md
   - Measure:

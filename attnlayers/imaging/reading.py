@@ -3,6 +3,7 @@
 import os
 import re
 import struct
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -52,9 +53,13 @@ def read_header(path: Path) -> Header:
         raise FileNotFoundError(f"{path}: no such file")
     with explained(path, "read"):
         header = _pillow_header(path) if _needs_pillow(path) else _open_with_vips(path)[0]
+    check_size(path, header)
+    return header
+
+
+def check_size(path: Path, header: Header) -> None:
     if header.width * header.height > MAX_PIXELS:
         raise ValueError(f"{path}: {header.width}x{header.height} is over the limit of {MAX_PIXELS:,} pixels")
-    return header
 
 
 def read_pixels(path: Path) -> np.ndarray:
@@ -73,7 +78,7 @@ def _decode(path: Path, header: Header) -> np.ndarray:
 
 
 def read_colours(path: Path) -> np.ndarray:
-    """An image's (H, W, 1 or 3) integer pixels, without alpha: what training and scoring use."""
+    """An image's (H, W, 1 or 3) integer pixels, without alpha."""
     if (header := read_header(path)).kind == "tiff" and header.other_channels:
         bands = header.channels + header.other_channels
         raise ValueError(
@@ -102,7 +107,7 @@ def explained(path: Path, action: str) -> Iterator[None]:
     except pyvips.Error as error:
         cause = (error.detail.strip() or error.message).splitlines()[0]
         raise ValueError(f"{path}: cannot {action} this image ({cause})") from None
-    except (OSError, SyntaxError, ValueError, struct.error) as error:
+    except (OSError, SyntaxError, ValueError, struct.error, zlib.error) as error:
         if isinstance(error, OSError) and error.errno:  # the system's error, not the image's
             raise
         raise ValueError(f"{path}: cannot {action} this image ({error})") from None
@@ -116,6 +121,8 @@ def _open_with_vips(path: Path, fail_on: str = "error") -> tuple[Header, pyvips.
         source = pyvips.Source.new_from_file(os.fsencode(path))
         return pyvips.Image.new_from_source(source, "", access="sequential", fail_on=fail_on, **options)
 
+    if path.suffix.lower() in FORMATS["NPY"]:
+        raise ValueError("only a picture can be used here, and not an array")
     if path.suffix.lower() in (".heic", ".heif"):
         raise _heic_error()
     image = load()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ...models.lagan import LAGAN
 from ..run import seed_step
 from ..schemas import GanRecipe
-from ..state import load_optimizers, optimizer_state, prefixed, under, update_average
+from ..state import MovingAverage, load_optimizers, optimizer_state, prefixed, under
 
 
 class GanLearner:
@@ -21,7 +21,10 @@ class GanLearner:
     ) -> None:
         self.generator, self.discriminator, self.recipe = generator.train(), discriminator, recipe
         self.average = copy.deepcopy(generator).eval().requires_grad_(False)
-        self.pair = nn.ModuleDict({"generator": generator, "discriminator": discriminator})
+        self.moving_average = MovingAverage(self.average, generator)
+        self.parameters = dict(
+            nn.ModuleDict({"generator": generator, "discriminator": discriminator}).named_parameters()
+        )
         self.real = pyramid[len(generator.stages) - 1]
         # The inputs that must give back the real image. One stream gives every stage the same noise as before.
         self.fixed = [2 * pyramid[0] - 1, *generator.noise(None, torch.Generator().manual_seed(recipe.seed))[1:]]
@@ -57,7 +60,7 @@ class GanLearner:
         error = F.mse_loss(2 * reconstruction, 2 * self.real)  # the loss weights assume images in [-1, 1]
         loss = self.recipe.loss.reconstruction * error - self.discriminator(fake).mean()
         _descend(for_generator, loss)
-        update_average(self.average, self.generator, self.recipe.ema, step)
+        self.moving_average.update(self.recipe.ema, step)
         return error.detach()
 
     def _discriminator_loss(self, fake: Tensor) -> Tensor:
@@ -77,14 +80,14 @@ class GanLearner:
             prefixed("model", self.generator.state_dict())
             | prefixed("average", self.average.state_dict())
             | prefixed("discriminator", self.discriminator.state_dict())
-            | prefixed("optimizer", optimizer_state(self.pair, self.optimizers))
+            | prefixed("optimizer", optimizer_state(self.parameters, self.optimizers))
         )
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         self.generator.load_state_dict(under(state, "model"))
         self.average.load_state_dict(under(state, "average"))
         self.discriminator.load_state_dict(under(state, "discriminator"))
-        load_optimizers(self.pair, self.optimizers, under(state, "optimizer"))
+        load_optimizers(self.parameters, self.optimizers, under(state, "optimizer"))
 
 
 def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
