@@ -1,6 +1,5 @@
 """Export to ONNX, checked in onnxruntime."""
 
-import copy
 import os
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from torch import nn
 from ...extras import require
 from ...models.adapter import as_image_model
 from ...models.image_model import ImageModel
+from ...modules import copy_of, for_inference
 from ...storage import atomic
 from ...torch_private import uncompiled
 from ..saved import config_of, difference, is_registered, to_json
@@ -45,7 +45,7 @@ def export_onnx(model: nn.Module, path: str | os.PathLike[str], *, overwrite: bo
     from .tracing import trace
 
     plain = uncompiled(model)
-    network = as_image_model(copy.deepcopy(plain).to("cpu", torch.float32).eval())
+    network = as_image_model(for_inference(copy_of(plain).to("cpu", torch.float32)))
     window = network.tiling().multiple
     side = window * -(-12 // window)
     try:

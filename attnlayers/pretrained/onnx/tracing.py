@@ -4,7 +4,6 @@ Tracing with symbolic sizes takes seconds for each block. So each kind of block 
 its weights, and the network is traced with a call in each block's place. The calls are then inlined.
 """
 
-import copy
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ...models.image_model import ImageModel
+from ...modules import copy_of
 from .branches import Size, doubtful_sizes
 from .simplification import inline_and_simplify
 
@@ -27,7 +27,7 @@ _MAP_AXES = {0: "batch", 2: "height", 3: "width"}
 
 def trace(model: ImageModel, height: int, width: int) -> tuple[ir.Model, set[Size]]:
     """The graph of a float32 network in eval mode, and the sizes at which it is in doubt. These sizes are examples."""
-    model, image = copy.deepcopy(model), torch.zeros(2, model.in_chans, height, width)
+    model, image = copy_of(model), torch.zeros(2, model.in_chans, height, width)
     examples, kinds = _examples(model, image), dict[str, _Call]()
     for stack in model.block_stacks():
         for index, block in enumerate(stack):
