@@ -56,11 +56,13 @@ void GroupBias::lay_out(const Group& group, Index first_query, Index first_head)
 
 void GroupBias::find_keys(const Group& group) {
   if (!exists_) return;
-  key_starts_.resize(group.key_places.size());
-  std::transform(group.key_places.begin(), group.key_places.end(), key_starts_.begin(), [&](Index place) {
-    if (rows_) return place * key_stride_;
-    return table_.start_of_key(tile_width_, place / group.key_columns, place % group.key_columns);
-  });
+  key_starts_.clear();
+  Index row = 0;  // the places ascend, and a division for each would be slow
+  for (const Index place : group.key_places) {
+    while (!rows_ && place >= (row + 1) * group.key_columns) ++row;
+    key_starts_.push_back(rows_ ? place * key_stride_
+                                : table_.start_of_key(tile_width_, row, place - row * group.key_columns));
+  }
 }
 
 Addends GroupBias::addends(Index head, Index query, Index key) const {

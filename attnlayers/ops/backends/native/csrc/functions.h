@@ -59,11 +59,12 @@ template <int kCount>
   return Bundle<kCount>::of([&](int part) { return power[part] * Floats(Bits(rounded[part]) << 23); });
 }
 
-// 2^x for x up to 0. Below 2^-80 it is exactly zero, so that products with it are not subnormal, which would be slow.
+// 2^x for x up to 0. It stops at 2^-80, so that products with it are not subnormal, which would be very slow. That
+// floor is then subtracted, so that a forbidden pair has a weight of exactly zero.
 template <int kCount>
 [[gnu::always_inline]] inline Bundle<kCount> softmax_weights(Bundle<kCount> x) {
-  const auto powers = power_of_two(x);
-  return Bundle<kCount>::of([&](int part) { return keep(powers[part], ~(x[part] < -80)); });
+  const auto powers = power_of_two(Bundle<kCount>::of([&](int part) { return maximum(broadcast(-80), x[part]); }));
+  return Bundle<kCount>::of([&](int part) { return powers[part] - 0x1p-80f; });
 }
 
 inline Floats softmax_weight(Floats x) { return softmax_weights(Bundle<1>{{x}})[0]; }
