@@ -38,13 +38,13 @@ _CARN_M = (
 CATALOGUE = {
     "mlaan-x4": Entry(
         Bundled("mlaan-x4"),
-        "025a9af6bde5e9922cfa66913576f6e8929d75494fea5a206396015d745f16fe",
-        4, 748_336, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(32.29, 28.68),
+        "92165e51807046b5410f9799c69f0eb15252adde0279e43e2c5cfe5228dea90f",
+        4, 748_336, "CC BY-SA 4.0; its card has its teacher's terms", measured=_sets(32.31, 28.69),
     ),
     "mlaan-x4-real": Entry(
         Bundled("mlaan-x4-real"),
-        "0d3aaebf59d1c153ed2c3f5c0727d84c79d55501aef881c0762c793001f2309a",
-        4, 748_336, "CC BY-SA 4.0", degradation="real pictures", measured=_sets(31.79, 28.52),
+        "d81af4e77d0b7d445e7c5455cfe3f95b1eab705a1aae63b06ea1aac10a70a4c3",
+        4, 748_336, "CC BY-SA 4.0", degradation="real pictures", measured=_sets(31.78, 28.59),
     ),
     "mlaan-x2-real": Entry(
         Bundled("mlaan-x2-real"),
