@@ -37,6 +37,6 @@ def export(
     from ..pretrained.onnx.export import export_onnx
 
     network = load_model(model, scale)
-    with console().status("Tracing and checking, which takes up to a minute"):
+    with console().status("Tracing and checking, which can take a few minutes"):
         error = export_onnx(network, output, overwrite=overwrite)
     console().print(plain(f"Wrote {output}; at other sizes, onnxruntime is within {error:.1e} of PyTorch"))

@@ -113,8 +113,10 @@ def load_folder(folder: Path, overrides: Mapping[str, Any]) -> nn.Module:
         config = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path}: not valid JSON ({error})") from None
-    weights, header = read_safetensors(folder / WEIGHTS)
-    model = empty_model(path, config, overrides, weights)
+    # A fault of the config is named first. Without the file, `read_safetensors` raises below.
+    stored = read_safetensors(folder / WEIGHTS) if (folder / WEIGHTS).exists() else None
+    model = empty_model(path, config, overrides, stored[0] if stored else None)
+    weights, header = stored or read_safetensors(folder / WEIGHTS)
     if "degradation" in header:
         set_degradation(model, json.loads(header["degradation"]))
     return fill(model, folder / WEIGHTS, weights)
