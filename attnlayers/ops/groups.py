@@ -36,6 +36,8 @@ def checked_groups(groups: Groups, pixels: int, table_rows: int | None, device: 
     """Return the groups as int64 on ``device``, or raise a ValueError if they do not fit this map and this table."""
     _check_shapes(groups)
     queries, keys, rows = groups.queries, groups.keys, groups.rows
+    if rows is not None and rows.ndim == 3 and rows.stride(0) == 0:  # one matrix, expanded to all groups
+        rows = rows[0]
     if is_recording() or queries.is_meta:
         pass  # the indices may have no values
     elif torch.compiler.is_compiling():

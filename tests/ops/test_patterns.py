@@ -206,6 +206,13 @@ def test_a_wrong_index_is_named(backend, groups, message):
         ops.attention(*torch.randn(3, 1, 2, 3, 1, 4), groups, torch.zeros(3, 1))
 
 
+@every_backend
+def test_rows_that_are_expanded_to_all_groups(backend):
+    shared = random_groups(30, 4, 5, "shared")
+    groups = ops.Groups(shared.queries, shared.keys, shared.rows.expand(len(shared.keys), -1, -1))
+    check_pattern(backend, torch.float32, groups, torch.randn(3, 1, 5, 6, 2, 4), torch.randn(11, 2), None)
+
+
 def test_groups_are_checked_again_for_another_map_and_when_compiled():
     groups, maps = two_groups(), torch.randn(3, 1, 2, 3, 1, 4)
     ops.attention(*maps, groups)
