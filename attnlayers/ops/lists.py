@@ -49,7 +49,7 @@ def kept_lists(neighbourhood: Neighbourhood, q: Tensor, k: Tensor, with_table: b
 @lru_cache(8)  # a network has few grids, and listing one takes as long as attending within it
 def _kept_grid(grid: Grid, size: torch.Size, key_size: torch.Size, with_table: bool, device: torch.device) -> Lists:
     with torch.inference_mode(False):  # a later call may need gradients
-        lists = _of_grid(grid, size, key_size, with_table, torch.device("cpu"), by_pattern=True)
+        lists = _of_grid(grid, size, key_size, with_table, device, by_pattern=True)
         if lists.patterns is not None:  # the kernel keeps a bias for as long as the groups have the same pattern
             patterns, order = lists.patterns.sort(stable=True)
             group, within = lists.places // lists.queries.shape[1], lists.places % lists.queries.shape[1]
@@ -88,12 +88,14 @@ def pick(tokens: Tensor, indices: Tensor) -> Tensor:
 def _of_grid(
     grid: Grid, size: torch.Size, key_size: torch.Size, with_table: bool, device: torch.device, *, by_pattern: bool
 ) -> Lists:
+    """The lists for maps on ``device``. Those ``by_pattern`` are left on the CPU, as sorting them reads values."""
     height, width = size
+    is_for_cpu, device = device.type == "cpu", torch.device("cpu") if by_pattern else device
     if grid == WHOLE:
         queries, keys = (torch.arange(each[0] * each[1], device=device) for each in (size, key_size))
         return Lists(queries[None], keys[None], queries.reshape(height, width))
 
-    vertical, horizontal = _axes(grid, height, width, device)
+    vertical, horizontal = _axes(grid, height, width, device, is_for_cpu)
     tiles = vertical.tile[:, None] * horizontal.queries.shape[0] + horizontal.tile
     within = vertical.within[:, None] * horizontal.queries.shape[1] + horizontal.within
     queries, keys = (
@@ -171,10 +173,10 @@ class _Axis:
 class _SlidingAxis(_Axis):
     """Tiles of queries, whose keys are all that their windows cover. The pairs outside a window are forbidden."""
 
-    def __init__(self, length: int, device: torch.device, window: Sliding) -> None:
+    def __init__(self, length: int, device: torch.device, window: Sliding, is_for_cpu: bool) -> None:
         self.size, radius = window.size, window.size // 2
         # Small tiles have few forbidden pairs, but gather each key more often. A GPU needs 64 queries to be busy.
-        side = 4 if window.size <= 13 and device.type == "cpu" else 8
+        side = 4 if window.size <= 13 and is_for_cpu else 8
         super().__init__(length, device, side, dilation=window.dilation)
         lattice_length = (length - self.lattice + self.dilation - 1) // self.dilation
         self.window_starts = torch.minimum(self.query_steps - radius, lattice_length - self.size).clamp_min(0)
@@ -187,9 +189,9 @@ class _SlidingAxis(_Axis):
         return (self.query_steps[..., None] - self.key_steps[:, None] + self.size - 1).where(is_allowed, EMPTY)
 
 
-def _axes(grid: Grid, height: int, width: int, device: torch.device) -> list[_Axis]:
+def _axes(grid: Grid, height: int, width: int, device: torch.device, is_for_cpu: bool) -> list[_Axis]:
     if isinstance(grid, Sliding):
-        return [_SlidingAxis(length, device, grid) for length in (height, width)]
+        return [_SlidingAxis(length, device, grid, is_for_cpu) for length in (height, width)]
     if isinstance(grid, Overlapping):
         return [_Axis(length, device, grid.size, reach=grid.reach) for length in (height, width)]
     return [

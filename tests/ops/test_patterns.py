@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import attnlayers as al
 from attnlayers import ops
+from attnlayers.ops.lists import as_lists, kept_lists
 
 from ..helpers import Recorder, assert_near, gradients
 from ..native.libraries import NAMES, load, needs_kernels, running_on
@@ -232,6 +233,23 @@ def test_the_kernel_checks_each_index_itself(instruction_set, index, name):
     getattr(groups, name)[1, 0] = index
     with running_on(instruction_set), pytest.raises(ValueError, match="of the groups is outside"):
         torch.ops.attnlayers.attention(*maps, table, None, groups.queries, groups.keys, groups.rows, "groups", [], 1.0)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("k", (1, 4, 4, 2, 4)), ("k", (2, 4, 4, 2, 3)), ("v", (2, 4, 3, 2, 4)), ("table", (8, 2))]
+)
+@pytest.mark.parametrize("instruction_set", NAMES)
+def test_the_operator_checks_each_shape_itself(instruction_set, name, shape):
+    tensors = dict.fromkeys("qkv", torch.zeros(2, 4, 4, 2, 4)) | {"table": torch.zeros(9, 2), name: torch.zeros(shape)}
+    with running_on(instruction_set), pytest.raises(ValueError, match=f"^{name} must be"):
+        torch.ops.attnlayers.attention(*tensors.values(), None, None, None, None, "tiles", [2, 2, 0, 0, 1], 1.0)
+
+
+@pytest.mark.parametrize(("device", "queries"), [("cpu", 16), ("meta", 64)])
+def test_kept_and_traced_lists_have_the_same_groups_for_a_device(device, queries):
+    q = torch.empty(1, 16, 16, 1, 4, device=device)
+    for make in (as_lists, kept_lists):
+        assert make(ops.Sliding(7), q, q, with_table=True).queries.shape == (256 // queries, queries)
 
 
 @pytest.mark.parametrize(

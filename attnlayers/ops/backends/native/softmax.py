@@ -1,5 +1,6 @@
 """Softmax attention on the native kernels, forward and backward."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ...groups import Groups
-from ...neighbourhoods import WHOLE, Categories, Neighbourhood, Overlapping, Sliding, Tiles, is_special
+from ...neighbourhoods import WHOLE, Categories, Neighbourhood, Overlapping, Sliding, Tiles, is_special, table_rows
 from ..reference import differentiable_twice
 from . import library
 from .arguments import Named, as_maps, dense, geometry, listed, maps, sizes
@@ -102,11 +103,11 @@ def _unpack(first: Any, keys: Any, rows: Tensor | None, kind: str, numbers: Sequ
     return Tiles(numbers[0] or None, numbers[1] or None, *numbers[2:])
 
 
-def _token_maps(**tensors: Tensor) -> Named:
+def _token_maps(shape: Sequence[int], **tensors: Tensor) -> Named:
+    """Tensors that must all have this shape, (B, H, W, heads, ...)."""
     arguments: Named = {}
     for name, x in tensors.items():
-        x = as_maps(x)
-        arguments |= maps(name.replace("_gradient", ".gradient"), x, x.shape)
+        arguments |= maps(name.replace("_gradient", ".gradient"), as_maps(x), (*shape[:3], math.prod(shape[3:])))
     return arguments
 
 
@@ -126,10 +127,14 @@ def _inputs(
     else:
         arguments |= listed(neighbourhood, q, k, table is not None)
     if table is not None:
-        arguments |= dense("table", table.float().contiguous(), (len(table), heads)) | {"table.rows": len(table)}
+        has_own_rows = isinstance(neighbourhood, Groups) and neighbourhood.rows is not None  # the kernel checks those
+        rows = len(table) if has_own_rows else table_rows(neighbourhood)
+        arguments |= dense("table", table.float().contiguous(), (rows, heads)) | {"table.rows": rows}
     if mask is not None:
         arguments |= dense("mask", mask.contiguous(), k.shape[:3], torch.bool)
-    return arguments | _token_maps(q=q, k=k, v=v)
+    key_heads = (len(q), *k.shape[1:3], heads)
+    arguments |= _token_maps((*key_heads, q.shape[4]), k=k) | _token_maps((*key_heads, v.shape[4]), v=v)
+    return arguments | _token_maps(q.shape, q=q)
 
 
 def _run_forward(
@@ -148,7 +153,8 @@ def _run_forward(
     """The result, and log2 of each query's softmax denominator."""
     out, log_totals = (q.new_empty(q.shape[:4] + last, dtype=torch.float32) for last in (v.shape[4:], ()))
     arguments = _inputs(q, k, v, table, mask, _unpack(labels_or_queries, keys, rows, kind, numbers), scale)
-    library.run("attention_forward", arguments | _token_maps(out=out, log_totals=log_totals), q.dtype == torch.bfloat16)
+    arguments |= _token_maps(out.shape, out=out) | _token_maps(q.shape[:4], log_totals=log_totals)
+    library.run("attention_forward", arguments, bf16=q.dtype == torch.bfloat16)
     return out.to(q.dtype), log_totals
 
 
@@ -173,8 +179,9 @@ def _run_backward(
     k_gradient, v_gradient = (log_totals.new_zeros(x.shape) for x in (k, v))
     table_gradients = log_totals.new_zeros(len(q), q.shape[3], 0 if table is None else len(table))
     arguments = _inputs(q, k, v, table, mask, _unpack(labels_or_queries, keys, rows, kind, numbers), scale)
-    arguments |= _token_maps(out=out, out_gradient=gradient, log_totals=log_totals)
-    arguments |= _token_maps(q_gradient=q_gradient, k_gradient=k_gradient, v_gradient=v_gradient)
+    arguments |= _token_maps((*q.shape[:4], v.shape[4]), out=out, out_gradient=gradient)
+    arguments |= _token_maps(q.shape[:4], log_totals=log_totals) | _token_maps(q.shape, q_gradient=q_gradient)
+    arguments |= _token_maps(k.shape, k_gradient=k_gradient) | _token_maps(v.shape, v_gradient=v_gradient)
     arguments |= dense("table.gradient", table_gradients, table_gradients.shape)
     library.run("attention_backward", arguments, bf16=q.dtype == torch.bfloat16)
     return q_gradient, k_gradient, v_gradient, table_gradients.sum(0).T.contiguous()
