@@ -16,12 +16,13 @@ from ..fused.fuse import fused_view
 from ..imaging.bands import header_for
 from ..imaging.bicubic import crop_to_multiple, resize
 from ..imaging.datasets import NO_INPUTS, ImageSet, find_set
-from ..imaging.items import in_order, is_dataset, keeping_generators
+from ..imaging.items import in_order, is_dataset
 from ..imaging.pixels import with_channels
 from ..imaging.upscaling.tiles import self_ensemble
 from ..models.adapter import as_image_model
 from ..models.image_model import ImageModel
 from ..modules import for_inference
+from ..randomness import keeping_generators
 from .metrics import SSIM_WINDOW
 from .protocol import Protocol, check_same_bands
 from .scoring import Metrics, Reference, Scores, Tally, output_for

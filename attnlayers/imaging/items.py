@@ -1,9 +1,7 @@
 """A user's Dataset: reading its items reproducibly, and checking that each is an input and a target."""
 
 import os
-import random
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -11,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
+
+from ..randomness import seed_all
 
 
 class Item(NamedTuple):
@@ -35,23 +35,8 @@ def is_dataset(data: Any, argument: str) -> bool:
 
 
 def seed_item(*key: int) -> None:
-    """Seed the generators that a user's code may use: PyTorch's on the CPU, Python's and NumPy's."""
-    seed = hash(key) % 2**32
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed)
-
-
-@contextmanager
-def keeping_generators(devices: Iterable[torch.device] = ()) -> Iterator[None]:
-    """Undo all seeding and drawing inside the block, on the CPU and on these devices."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(list(devices)):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    """Give what is drawn for an item a seed that depends on this key alone."""
+    seed_all(hash(key) % 2**32)
 
 
 def in_order(dataset: Any, title: str, indices: Iterable[int] | None = None, seed: int = 0) -> Iterator[Item]:

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..checks import check_int
-from ..ops import merge_heads, split_qkv, to_map, to_tokens
+from ..ops import split_qkv, to_map, to_tokens
 from .factory import Device, Factory, init_transformer
+from .layout import project_heads
 from .window import ProjectedAttention
 
 _FIRST_LOG_TEMPERATURE = math.log(10)
@@ -245,7 +246,7 @@ class ACMSA(ProjectedAttention):
         _check_similarity(similarity, x)
         q, k, v = split_qkv(self.qkv(x), self.num_heads)
         categories = ops.Categories(similarity.argmax(-1), self.category_size)
-        return to_map(self.proj(merge_heads(ops.attention(q * self.temperature(), k, v, categories, scale=1.0))))
+        return project_heads(self.proj, ops.attention(q * self.temperature(), k, v, categories, scale=1.0))
 
 
 @ops.fx_leaf

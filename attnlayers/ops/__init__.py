@@ -6,6 +6,7 @@ from .dictionary import cosine_attention, pool_by_similarity
 from .groups import Groups
 from .layout import HeadGroups, channels_last, map_heads, merge_heads, split_heads, split_qkv, to_map, to_tokens
 from .linear_attention import doubly_normalised_weights
+from .masks import zero_masked
 from .neighbourhoods import (
     COLUMNS,
     ROWS,
@@ -18,7 +19,7 @@ from .neighbourhoods import (
     table_rows,
     windows,
 )
-from .operations import additive_context, attention, shift_channels, zero_masked
+from .operations import additive_context, attention, shift_channels
 from .precision import unit_norm, without_autocast
 from .seam import attention_backend
 from .tracing import fx_leaf, rearrange

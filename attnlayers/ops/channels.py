@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .operations import zero_masked
+from .masks import zero_masked
 from .precision import widen, without_autocast
 from .tracing import fx_leaf, rearrange
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .operations import check_mask
+from .masks import check_mask
 from .precision import forbidden_score, widen
 from .tracing import fx_leaf, rearrange
 

@@ -1,10 +1,10 @@
 """The operations that have several backends. Each checks its arguments, and hands them to the chosen one."""
 
-import torch
 from torch import Tensor
 
 from .backends import eager, native, reference, sdpa, triton
 from .groups import Groups, checked_groups
+from .masks import check_mask, zero_masked
 from .neighbourhoods import WHOLE, Categories, Neighbourhood, Tiles, table_rows
 from .precision import forbidden_score
 from .seam import Backend, choose
@@ -55,6 +55,7 @@ def attention(
         ValueError: If the shapes do not fit one another or the neighbourhood, or an index of `Groups` is wrong.
 
     Examples:
+        >>> import torch
         >>> q, k, v = torch.randn(3, 1, 30, 21, 4, 16)
         >>> attention(q, k, v, Tiles(4, 16), table=torch.zeros(7 * 31, 4)).shape
         torch.Size([1, 30, 21, 4, 16])
@@ -100,31 +101,6 @@ def _check_table(table: Tensor, neighbourhood: Neighbourhood, heads: int) -> Non
         rows = "rows" if has_any_length else table_rows(neighbourhood)
         name = "Groups" if has_any_length else neighbourhood
         raise ValueError(f"{name} needs a bias table of shape ({rows}, {heads}), not {tuple(table.shape)}")
-
-
-def check_mask(mask: Tensor | None, tokens: Tensor) -> None:
-    """Raise a ValueError unless ``mask`` is None, or has one boolean for each of these (B, H, W, ...) tokens."""
-    if mask is not None and (mask.dtype != torch.bool or mask.shape != tokens.shape[:3]):
-        found = f"{mask.dtype} {tuple(mask.shape)}"
-        raise ValueError(f"expected a boolean mask of shape (B, H, W) = {tuple(tokens.shape[:3])}, not {found}")
-
-
-@fx_leaf
-def zero_masked(tokens: Tensor, mask: Tensor | None) -> Tensor:
-    """Set the masked pixels to zero.
-
-    Args:
-        tokens: Of shape (B, H, W, ...).
-        mask: Booleans, (B, H, W), or None to keep every pixel.
-
-    Returns:
-        The tokens, with zeros where the mask is False.
-
-    Raises:
-        ValueError: If the mask has another shape or dtype.
-    """
-    check_mask(mask, tokens)
-    return tokens if mask is None else tokens.masked_fill(~mask[(..., *[None] * (tokens.ndim - 3))], 0)
 
 
 @fx_leaf

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..randomness import seed_all
 from .meter import Meter
 from .search import SMALL, Broken, Sizes, blamed, for_all
 from .subject import (
@@ -19,7 +20,6 @@ from .subject import (
     expect_close_gradients,
     gradients,
     run,
-    seed_all,
     tensors_in,
     trainable,
 )

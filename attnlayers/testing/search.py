@@ -8,12 +8,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import hypothesis
-import numpy as np
 import torch
 from hypothesis import strategies as st
 from hypothesis.configuration import set_hypothesis_home_dir, storage_directory
 from hypothesis.errors import NoSuchExample
 
+from ..randomness import keeping_generators
 from .subject import Draw, Subject, Unmet
 
 Size = tuple[int, int]
@@ -126,13 +126,10 @@ def _draws(subject: Subject, sizes: Sizes, batches: Sequence[int]) -> st.SearchS
 @contextmanager
 def isolated() -> Iterator[None]:
     """Run with gradients on, and leave the random number generators and the working folder as they were."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     storage: Any = storage_directory(intent_to_write=False)
-    with TemporaryDirectory() as folder, torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
+    with TemporaryDirectory() as folder, keeping_generators(), torch.inference_mode(False), torch.enable_grad():
         set_hypothesis_home_dir(folder)  # even without a database, it keeps a cache in ./.hypothesis
         try:
             yield
         finally:
             set_hypothesis_home_dir(getattr(storage, "path", storage))  # older releases return the path itself
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)

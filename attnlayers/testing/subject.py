@@ -1,7 +1,6 @@
 """The layer under test: building it for a draw, running it, and comparing its results."""
 
 import math
-import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..randomness import seed_all
 from .meter import Meter
 
 _USUAL_DIMS = (16, 24, 32, 48, 64, 96, 128, 192, 384)  # at 8, heads are often one channel wide, and degenerate
@@ -138,13 +138,6 @@ class Subject:
             return self.build(draw), self.inputs(draw), SINGLE
         has_rounded_constants = any(buffer.is_floating_point() for buffer in layer.buffers())
         return layer, inputs, SINGLE if has_rounded_constants or torch.float32 in meter.dtypes else EXACT
-
-
-def seed_all(seed: int) -> None:
-    """Seed the generators of the CPU. ``torch.manual_seed`` would also seed each GPU's."""
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed)
 
 
 def tensors_in(value: Any) -> list[Tensor]:

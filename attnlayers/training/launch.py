@@ -10,8 +10,8 @@ from accelerate import Accelerator, InitProcessGroupKwargs
 from torch import nn
 
 from ..devices import preferred_device, resolve_device
-from ..imaging.items import keeping_generators
 from ..pretrained.loading import from_pretrained
+from ..randomness import keeping_generators
 from .gan.run import GanRun
 from .progress import OnLog, Reporter
 from .restoration.arguments import Folders, Own

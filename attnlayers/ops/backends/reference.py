@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..groups import Groups
 from ..lists import EMPTY, Lists, as_lists, gather, pick, scatter, visible_keys
+from ..masks import zero_masked
 from ..neighbourhoods import COLUMNS, ROWS, Neighbourhood, Overlapping, Tiles
 from ..precision import forbidden_score, widen
 from .derivatives import with_second_derivatives
@@ -42,7 +43,7 @@ def attention(
 
 def gather_keys(x: Tensor, neighbourhood: Neighbourhood, lists: Lists, mask: Tensor | None) -> Tensor:
     """Gather keys or values, (B, G, K, heads, d). Those that are masked or beyond the map are zero."""
-    x = x if mask is None else x.masked_fill(~mask[..., None, None], 0)
+    x = zero_masked(x, mask)
     if isinstance(neighbourhood, Overlapping):
         return gather(x, lists.keys).masked_fill((lists.keys == EMPTY)[..., None, None], 0)
     if isinstance(neighbourhood, Groups) and x.requires_grad:  # a key's gradient may be a sum over all groups

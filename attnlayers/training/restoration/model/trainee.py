@@ -7,11 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ....models.adapter import Adapter, ForeignModel, as_image_model
-from ....models.image_model import ImageModel
+from ....models.image_model import PROBE_SIDE, ImageModel
 from ....modules import copy_of, for_inference, start_training
 from ....pretrained.spandrel import SpandrelModel
-
-_PROBE_SIDE = 64
 
 
 class Trainee:
@@ -94,7 +92,7 @@ def _calls_plainly(model: SpandrelModel) -> bool:
     and passes no gradient where it clamps.
     """
     copy, geometry = for_inference(model), _geometry_of(model)
-    side = -(-max(_PROBE_SIDE, geometry.smallest) // geometry.multiple) * geometry.multiple
+    side = -(-max(PROBE_SIDE, geometry.smallest) // geometry.multiple) * geometry.multiple
     image = torch.rand(1, model.in_chans, side, side).to(next(model.parameters()))
     expected = copy(image.clone())
     try:
