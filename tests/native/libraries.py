@@ -37,7 +37,7 @@ class RemoteLibrary:
         for name, value in arguments.items():
             if isinstance(value, torch.Tensor):
                 block = list(sizes).index(value.untyped_storage().data_ptr())
-                fields = (block, value.storage_offset() * value.element_size(), 0)
+                fields = (block, value.storage_offset() * value.element_size(), library.bytes_spanned(value))
             else:
                 fields = (-1, 0, value)
             request += [_block(name.encode() + b"\0"), struct.pack("<qqd", *fields)]

@@ -31,6 +31,7 @@ INSTRUCTION_SETS = {  # the best comes first
     "neon": InstructionSet("NEON", (), ()),
 }
 _IS_ARM = platform.machine().lower() in ("aarch64", "arm64")  # every such processor has NEON
+INTERFACE_VERSION = 2  # as in csrc/interface.h
 _OUT_OF_MEMORY, _BAD_INDEX = 1, 3  # each a Status of csrc/interface.h
 
 
@@ -54,7 +55,10 @@ class Library:
         path = files(__package__) / f"kernels-{name}.{'dll' if sys.platform == 'win32' else 'so'}"
         if not path.is_file():
             raise OSError("its kernels were not built; reinstall attnlayers with g++ or clang++ present")
-        self._run = ctypes.CDLL(str(path)).attnlayers_run
+        kernels = ctypes.CDLL(str(path))
+        if not hasattr(kernels, "attnlayers_has_interface") or not kernels.attnlayers_has_interface(INTERFACE_VERSION):
+            raise OSError("its kernels were built for another version of attnlayers; reinstall attnlayers")
+        self._run = kernels.attnlayers_run
         # The kernels run on PyTorch's OpenMP threads, which would otherwise spin on the cores that ours need.
         # Where PyTorch has none, they start their own.
         self._parallel = openmp_parallel()
@@ -62,7 +66,7 @@ class Library:
     def run(self, kernel: str, arguments: Mapping[str, Tensor | float]) -> None:
         """Call a kernel, without the GIL."""
         entries = [
-            _Argument(name.encode(), data=value.data_ptr())
+            _Argument(name.encode(), value.data_ptr(), bytes_spanned(value))
             if isinstance(value, Tensor)
             else _Argument(name.encode(), number=value)
             for name, value in arguments.items()
@@ -70,6 +74,15 @@ class Library:
         array, message = (_Argument * len(entries))(*entries), ctypes.create_string_buffer(256)
         status = self._run(kernel.encode(), array, len(entries), self._parallel, message, len(message))
         raise_for_status(kernel, status, message.value.decode())
+
+
+def bytes_spanned(tensor: Tensor) -> int:
+    """From a tensor's first value to the end of its last. A kernel checks that it stays within them."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return tensor.itemsize * (
+        1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    )
 
 
 def raise_for_status(kernel: str, status: int, message: str) -> None:

@@ -177,7 +177,7 @@ def _run_backward(
     """The gradients of q, k, v and the table, in float32. The last is empty if there is no table."""
     q_gradient = log_totals.new_empty(q.shape)
     k_gradient, v_gradient = (log_totals.new_zeros(x.shape) for x in (k, v))
-    table_gradients = log_totals.new_zeros(len(q), q.shape[3], 0 if table is None else len(table))
+    table_gradients = log_totals.new_zeros(torch.get_num_threads(), q.shape[3], 0 if table is None else len(table))
     arguments = _inputs(q, k, v, table, mask, _unpack(labels_or_queries, keys, rows, kind, numbers), scale)
     arguments |= _token_maps((*q.shape[:4], v.shape[4]), out=out, out_gradient=gradient)
     arguments |= _token_maps(q.shape[:4], log_totals=log_totals) | _token_maps(q.shape, q_gradient=q_gradient)

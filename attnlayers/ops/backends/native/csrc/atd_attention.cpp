@@ -14,11 +14,11 @@ class DictionaryAttention {
         entries_(call.integer("entries")),
         reduced_(call.integer("reduced")),
         query_(call, "tdca.query", channels, reduced_, false),  // bfloat16 would tie many entries for the argmax
-        keys_(call.floats("dictionary_keys")),
-        values_(call.floats("dictionary_values")),
-        similarity_map_(call.has("similarity") ? Maps(call, "similarity") : Maps()),
-        labels_(call.has("labels") ? call.integers("labels") : nullptr),
+        keys_(call.floats("dictionary_keys", call.integer("batch") * entries_ * reduced_)),
+        values_(call.floats("dictionary_values", call.integer("batch") * entries_ * channels)),
+        similarity_map_(call.has("similarity") ? Maps(call, "similarity", entries_) : Maps()),
         map_pixels_(call.integer("height") * call.integer("width")),
+        labels_(call.has("labels") ? call.integers("labels", call.integer("batch") * map_pixels_) : nullptr),
         queries_(reduced_, most_pixels),
         similarity_(entries_, most_pixels) {}
 
@@ -65,8 +65,8 @@ class DictionaryAttention {
   const Linear query_;
   const float *keys_, *values_;
   const Maps similarity_map_;
-  Index* const labels_;
   const Index map_pixels_;
+  Index* const labels_;
   Factor transposed_values_;
   Buffer queries_, similarity_;
 };
@@ -78,7 +78,8 @@ AttentionPanels split_qkv(Panel qkv, Index channels) { return {qkv, qkv.from(cha
 // out = x + WindowAttention(qkv) + TDCA(norm(x)), with qkv = Linear(norm(x)), which is stored for the second pass.
 void atd_windows(const Call& call) {
   const Index channels = call.integer("channels"), heads = call.integer("heads");
-  const Maps input(call, "x"), output(call, "out"), qkv_map = call.has("qkv") ? Maps(call, "qkv") : Maps();
+  const Maps input(call, "x", channels), output(call, "out", channels),
+      qkv_map = call.has("qkv") ? Maps(call, "qkv", 3 * channels) : Maps();
   const Neighbourhood windows(call);
   const BiasTable bias(call, "window.bias_table", windows, heads);
   const LayerNorm norm(call, "norm", channels);
@@ -86,7 +87,7 @@ void atd_windows(const Call& call) {
       proj(call, "window.proj", channels, channels, call.bf16);
   const Index most_pixels = windows.most_queries();
 
-  Tasks tasks(call.integer("batch") * windows.groups_per_sample());
+  Tasks tasks(call, call.integer("batch") * windows.groups_per_sample());
   call.run([&](int) {
     GroupAttention attention(Heads::sharing(channels, heads), bias, most_pixels, call.bf16);
     const auto dictionary =
@@ -112,12 +113,12 @@ void atd_windows(const Call& call) {
 // out += ACMSA(qkv).
 void atd_categories(const Call& call) {
   const Index channels = call.integer("channels"), heads = call.integer("heads");
-  const Maps output(call, "out"), qkv_map(call, "qkv");
+  const Maps output(call, "out", channels), qkv_map(call, "qkv", 3 * channels);
   const Neighbourhood categories(call);
   const BiasTable no_bias(call, "no table", categories, heads);
   const Linear proj(call, "acmsa.proj", channels, channels, call.bf16);
 
-  Tasks tasks(call.integer("batch") * categories.groups_per_sample());
+  Tasks tasks(call, call.integer("batch") * categories.groups_per_sample());
   call.run([&](int) {
     GroupAttention attention({heads, channels / heads, channels / heads, call.real("temperature")}, no_bias,
                              categories.most_queries(), call.bf16);

@@ -14,8 +14,8 @@ constexpr Index kPixelsInRegisters = 8, kPixelsAtOnce = 48;
 // A weight with its outputs in the lanes: a row for each input, and then one for the bias.
 Buffer transposed_weight(const Call& call, const std::string& name, Index inputs, Index outputs) {
   Buffer weight(inputs + 1, outputs);
-  transpose({call.floats(name + ".weight"), inputs}, outputs, inputs, weight);
-  transpose({call.floats(name + ".bias"), 1}, outputs, 1, weight.from(inputs));
+  transpose({call.floats(name + ".weight", outputs * inputs), inputs}, outputs, inputs, weight);
+  transpose({call.floats(name + ".bias", outputs), 1}, outputs, 1, weight.from(inputs));
   return weight;
 }
 
@@ -28,8 +28,8 @@ struct FeedForward {
         side(call.integer("kernel_size")),
         reach(side / 2),
         bf16(call.bf16),
-        input(call, "x"),
-        output(call, "out"),
+        input(call, "x", channels),
+        output(call, "out", channels),
         norm(call, "feed_forward.norm", channels),
         fc1(transposed_weight(call, "feed_forward.fc1", channels, hidden)),
         depthwise(transposed_weight(call, "feed_forward.depthwise", side * side, hidden)),
@@ -128,7 +128,7 @@ class Worker {
 
 void atd_feed_forward(const Call& call) {
   const FeedForward layer(call);
-  for_each_sample(call, [&](Index sample, const Team& team) {
-    team.share(layer.height, [&](int, Index first, Index last) { Worker(layer).run(sample, first, last); });
+  for_each_team(call, [&](Team& team) {
+    team.share(layer.height, [&](Share rows) { Worker(layer).run(rows.sample, rows.first, rows.last); });
   });
 }

@@ -47,96 +47,105 @@ struct Statistics {
   std::vector<float> lowest, highest;
 };
 
-class SamplePool {
+class Pool {
  public:
-  SamplePool(const Call& call, Index sample, const Team& team)
+  Pool(const Call& call, Team& team)
       : call_(call),
         team_(team),
         pixels_(call.integer("height") * call.integer("width")),
         channels_(call.integer("channels")),
         entries_(call.integer("entries")),
-        input_(Maps(call, "x").tokens(sample)),
-        similarity_(Maps(call, "similarity").tokens(sample)),
-        softmax_(2, entries_) {}
+        input_(call, "x", channels_),
+        similarity_(call, "similarity", entries_),
+        norm_weight_(call.floats("adr.norm_weight", entries_)),
+        pooled_(call.floats("pooled", call.integer("batch") * entries_ * channels_)),
+        gains_(team.samples, entries_),
+        best_(team.samples, entries_) {}
 
-  // `out` is (entries, channels).
-  void run(float* out) {
+  void run() {
     find_gains();
-    std::vector<Buffer> sums(call_.threads);
-    team_.share(pixels_, [&](int worker, Index first, Index last) { sums[worker] = weighted_sums(first, last); });
-    const auto total = [&](Index row, Index entry) {
-      float value = 0;
-      for (const Buffer& part : sums) value += part.data ? part.row(row)[entry] : 0;
-      return value;
-    };
-    for (Index entry = 0; entry < entries_; ++entry) {
-      const float weight = total(channels_, entry);
-      for (Index channel = 0; channel < channels_; ++channel)
-        out[entry * channels_ + channel] = total(channel, entry) / weight;
-    }
+    std::vector<std::vector<Buffer>> sums(team_.samples);  // for each sample and worker
+    for (std::vector<Buffer>& parts : sums) parts.resize(team_.size);
+    team_.share(pixels_,
+                [&](Share share) { sums[own(share.sample)][share.worker - team_.leader] = weighted_sums(share); });
+    team_.hand_out(entries_, [&](Index sample, Index entry) {
+      const auto total = [&](Index row) {
+        float value = 0;
+        for (const Buffer& part : sums[own(sample)]) value += part.data ? part.row(row)[entry] : 0;
+        return value;
+      };
+      const float weight = total(channels_);
+      float* out = pooled_ + (sample * entries_ + entry) * channels_;
+      for (Index channel = 0; channel < channels_; ++channel) out[channel] = total(channel) / weight;
+    });
   }
 
  private:
+  // A sample's number within the team.
+  Index own(Index sample) const { return sample - team_.first_sample; }
+
   void find_gains() {
-    std::vector<Statistics> parts(call_.threads, Statistics(entries_));
-    team_.share(pixels_, [&](int worker, Index first, Index last) {
-      for (; first < last; first += kPixelsAtOnce)
-        parts[worker].add(similarity_, first, std::min(first + kPixelsAtOnce, last));
-    });
-    Statistics all(entries_);
-    const float* norm_weight = call_.floats("adr.norm_weight");
-    softmax_.clear();
-    for (Index entry = 0; entry < entries_; ++entry) {
-      for (const Statistics& part : parts) {
-        all.merge(entry, part.sum[entry], part.squares[entry], part.lowest[entry], part.highest[entry]);
+    std::vector<std::vector<Statistics>> parts(team_.samples, std::vector(team_.size, Statistics(entries_)));
+    team_.share(pixels_, [&](Share share) {
+      Statistics& part = parts[own(share.sample)][share.worker - team_.leader];
+      for (Index first = share.first; first < share.last; first += kPixelsAtOnce) {
+        part.add(similarity_.tokens(share.sample), first, std::min(first + kPixelsAtOnce, share.last));
       }
-      const double mean = all.sum[entry] / pixels_,
-                   variance = std::max(all.squares[entry] / pixels_ - mean * mean, 0.0);
-      const float gain = norm_weight[entry] * kLog2OfE / std::sqrt(float(variance) + kEpsilon);
-      softmax_.row(kGain)[entry] = gain;
-      softmax_.row(kBest)[entry] = gain < 0 ? all.lowest[entry] : all.highest[entry];
+    });
+    gains_.clear();
+    best_.clear();
+    for (Index sample = 0; sample < team_.samples; ++sample) {
+      Statistics all(entries_);
+      for (Index entry = 0; entry < entries_; ++entry) {
+        for (const Statistics& part : parts[sample]) {
+          all.merge(entry, part.sum[entry], part.squares[entry], part.lowest[entry], part.highest[entry]);
+        }
+        const double mean = all.sum[entry] / pixels_;
+        const double variance = std::max(all.squares[entry] / pixels_ - mean * mean, 0.0);
+        const float gain = norm_weight_[entry] * kLog2OfE / std::sqrt(float(variance) + kEpsilon);
+        gains_.row(sample)[entry] = gain;
+        best_.row(sample)[entry] = gain < 0 ? all.lowest[entry] : all.highest[entry];
+      }
     }
   }
 
   // A row for each channel, and then one for the weights themselves.
-  Buffer weighted_sums(Index first, Index last) const {
+  Buffer weighted_sums(Share share) const {
+    const Tokens input = input_.tokens(share.sample), similarities = similarity_.tokens(share.sample);
     Buffer sums(channels_ + 1, entries_);
     const Buffer weights(kPixelsAtOnce, entries_), part(channels_ + 1, entries_);
     Factor tokens;
     sums.clear();
-    for (; first < last; first += kPixelsAtOnce) {
-      const Index count = std::min(kPixelsAtOnce, last - first);
+    for (Index first = share.first; first < share.last; first += kPixelsAtOnce) {
+      const Index count = std::min(kPixelsAtOnce, share.last - first);
       for (Index entry = 0; entry < entries_; entry += kLanes) {
-        const Floats gain = softmax_(kGain, entry), best = softmax_(kBest, entry);
+        const Floats gain = gains_(own(share.sample), entry), best = best_(own(share.sample), entry);
         part(channels_, entry) = sum_of(count, [&](Index pixel) {
-          const Floats similarity = load_at_most(similarity_.token(first + pixel) + entry, entries_ - entry);
+          const Floats similarity = load_at_most(similarities.token(first + pixel) + entry, entries_ - entry);
           const Floats weight = softmax_weight(gain * (similarity - best));
           weights(pixel, entry) = weight;
           return weight;
         });
       }
       // Each part is summed from zero. Small terms would be lost if they went straight into the large sums.
-      tokens.assign(Matrix{input_.token(first), count, channels_, input_.step, 1}.transposed(), call_.bf16);
+      tokens.assign(Matrix{input.token(first), count, channels_, input.step, 1}.transposed(), call_.bf16);
       multiply(tokens, weights, entries_, part);
       for (Index row = 0; row <= channels_; ++row) add_to_token(part.row(row), entries_, sums.row(row));
     }
     return sums;
   }
 
-  enum SoftmaxRow { kGain, kBest };  // the best similarity is the one that gets the largest weight
-
   const Call& call_;
-  const Team& team_;
+  Team& team_;
   const Index pixels_, channels_, entries_;
-  const Tokens input_, similarity_;
-  Buffer softmax_;
+  const Maps input_, similarity_;
+  const float* const norm_weight_;
+  float* const pooled_;
+  Buffer gains_, best_;  // a row for each sample. The best similarity is the one that gets the largest weight.
 };
 
 }  // namespace
 
 void atd_pool(const Call& call) {
-  float* pooled = call.floats("pooled");
-  const Index size = call.integer("entries") * call.integer("channels");
-  for_each_sample(call,
-                  [&](Index sample, const Team& team) { SamplePool(call, sample, team).run(pooled + sample * size); });
+  for_each_team(call, [&](Team& team) { Pool(call, team).run(); });
 }

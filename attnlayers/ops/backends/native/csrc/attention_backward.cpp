@@ -1,6 +1,8 @@
 // The backward pass of ops.attention. It computes each block of weights again from the forward pass's log totals.
 //
-// Groups may share keys, so a task is one head of one sample, and it sums over the groups in their order.
+// The workers share out blocks of queries, in the order of samples, heads and groups. Several blocks can add to the
+// gradient of one key. So a worker whose share starts within a head keeps its sums for that head apart, and they are
+// added afterwards, in the order of the workers.
 #include "attention.h"
 #include "kernels.h"
 
@@ -8,24 +10,66 @@ namespace {
 
 constexpr Index kQueriesAtOnce = 64, kKeysAtOnce = 96;
 
+// The blocks of queries of one sample.
+struct Blocks {
+  Blocks(const Neighbourhood& neighbourhood, Index heads) {
+    for (Index group = 0; group < neighbourhood.groups_per_sample(); ++group) {
+      first_of_group.push_back(for_each_head);
+      for_each_head += divide_up(neighbourhood.size_of(group).queries, kQueriesAtOnce);
+    }
+    first_of_group.push_back(for_each_head);
+    for (Index group = 0; group < heads * neighbourhood.groups_per_sample(); ++group) {
+      const auto [queries, keys] = neighbourhood.size_of(group % neighbourhood.groups_per_sample());
+      for (Index first = 0; first < queries; first += kQueriesAtOnce) {
+        pairs_before.push_back(pairs_before.back() + std::min(kQueriesAtOnce, queries - first) * keys);
+      }
+    }
+  }
+
+  Index group_of(Index block) const {
+    return std::upper_bound(first_of_group.begin(), first_of_group.end(), block) - first_of_group.begin() - 1;
+  }
+
+  Index for_each_head = 0;
+  std::vector<Index> first_of_group, pairs_before = {0};
+};
+
+// One worker's sums for one head of one sample. It has room only for the keys that the worker meets.
+struct SumsApart {
+  float* token(Index position, Index width) {
+    if (starts[position] < 0) {
+      starts[position] = sums.size();
+      sums.resize(sums.size() + width);
+    }
+    return &sums[starts[position]];
+  }
+
+  Index sample = -1, head = 0;
+  std::vector<Index> starts;  // for each position, where its sums start, or -1
+  std::vector<float> sums;    // the gradient of a key, then that of its value
+};
+
 class Worker {
  public:
-  Worker(const Call& call, const Neighbourhood& neighbourhood, const BiasTable& table)
+  Worker(const Call& call, const Neighbourhood& neighbourhood, const BiasTable& table, int number)
       : call_(call),
         neighbourhood_(neighbourhood),
         table_(table),
+        heads_(call.integer("heads")),
         key_width_(call.integer("key_width")),
         value_width_(call.integer("value_width")),
         scale_(call.real("scale")),
-        q_(call, "q"),
-        k_(call, "k"),
-        v_(call, "v"),
-        out_(call, "out"),
-        log_totals_(call, "log_totals"),
-        out_gradient_(call, "out.gradient"),
-        q_gradient_(call, "q.gradient"),
-        k_gradient_(call, "k.gradient"),
-        v_gradient_(call, "v.gradient"),
+        q_(call, "q", heads_ * key_width_),
+        k_(call, "k", heads_ * key_width_, neighbourhood.key_pixels()),
+        v_(call, "v", heads_ * value_width_, neighbourhood.key_pixels()),
+        out_(call, "out", heads_ * value_width_),
+        log_totals_(call, "log_totals", heads_),
+        out_gradient_(call, "out.gradient", heads_ * value_width_),
+        q_gradient_(call, "q.gradient", heads_ * key_width_),
+        k_gradient_(call, "k.gradient", heads_ * key_width_, neighbourhood.key_pixels()),
+        v_gradient_(call, "v.gradient", heads_ * value_width_, neighbourhood.key_pixels()),
+        table_gradient_(call.floats("table.gradient", call.threads * heads_ * table.rows()) +
+                        number * heads_ * table.rows()),
         bias_(table, 1, neighbourhood.most_queries()),
         bias_sums_(1, table.exists() ? bias_.size() : 0),
         keys_(neighbourhood.most_keys(), key_width_),
@@ -44,22 +88,24 @@ class Worker {
     bias_sums_.clear();
   }
 
-  void run(Index sample, Index head) {
-    head_ = head;
-    const Index groups = neighbourhood_.groups_per_sample();
-    neighbourhood_.fill(sample * groups, next_group_);
-    for (Index number = 0; number < groups; ++number) {
-      std::swap(group_, next_group_);
-      neighbourhood_.fill(sample * groups + std::min(number + 1, groups - 1), next_group_);
-      prefetched_ = 0;
-      if (!bias_.serves(group_, 0, head)) {
-        if (number > 0) move_bias_sums_to_table();
-        bias_.lay_out(group_, 0, head);
-      }
-      bias_.find_keys(group_);
-      through_group();
+  void run(const Blocks& blocks, Share share) {
+    for (head_ = share.first / blocks.for_each_head; head_ * blocks.for_each_head < share.last; ++head_) {
+      const Index first = share.first - head_ * blocks.for_each_head, last = share.last - head_ * blocks.for_each_head;
+      keeps_apart_ = first > 0;
+      if (keeps_apart_) apart_ = {share.sample, head_, std::vector<Index>(neighbourhood_.key_pixels(), -1), {}};
+      through_head(blocks, share.sample, std::max<Index>(first, 0), std::min(last, blocks.for_each_head));
     }
-    move_bias_sums_to_table();
+  }
+
+  // Adds what this worker has kept apart for some positions of a sample, if anything.
+  void add_sums_kept_apart(Index sample, Index first, Index last) const {
+    for (Index position = first; sample == apart_.sample && position < last; ++position) {
+      if (apart_.starts[position] < 0) continue;
+      const float* sums = &apart_.sums[apart_.starts[position]];
+      add_to_token(sums, key_width_, k_gradient_.tokens(sample, position, apart_.head * key_width_).data);
+      add_to_token(sums + key_width_, value_width_,
+                   v_gradient_.tokens(sample, position, apart_.head * value_width_).data);
+    }
   }
 
  private:
@@ -68,24 +114,47 @@ class Worker {
     return maps.tokens(group_.sample, 0, head_ * width).at(positions);
   }
 
-  void through_group() {
-    const Index keys = group_.keys.size(), queries = group_.queries.size();
+  void through_head(const Blocks& blocks, Index sample, Index first_block, Index last_block) {
+    const Index first = blocks.group_of(first_block), last = blocks.group_of(last_block - 1);
+    const Index groups_before = sample * neighbourhood_.groups_per_sample();
+    neighbourhood_.fill(groups_before + first, next_group_);
+    for (Index number = first; number <= last; ++number) {
+      std::swap(group_, next_group_);
+      neighbourhood_.fill(groups_before + std::min(number + 1, last), next_group_);
+      prefetched_ = 0;
+      if (!bias_.serves(group_, 0, head_)) {
+        if (number > first) move_bias_sums_to_table();
+        bias_.lay_out(group_, 0, head_);
+      }
+      bias_.find_keys(group_);
+      const auto first_query = [&](Index block) {
+        return std::clamp<Index>((block - blocks.first_of_group[number]) * kQueriesAtOnce, 0, group_.queries.size());
+      };
+      through_group(first_query(first_block), first_query(last_block));
+    }
+    move_bias_sums_to_table();
+  }
+
+  void through_group(Index first_query, Index last_query) {
+    if (first_query == last_query) return;
+    const Index keys = group_.keys.size();
     const Index* positions = group_.keys.data();
     copy_tokens(own(k_, key_width_, positions), keys, key_width_, keys_);
     copy_tokens(own(v_, value_width_, positions), keys, value_width_, values_);
-    if (queries == 0) return;
-    for (Index first = 0; first < queries; first += kQueriesAtOnce) {
-      through_queries(first, std::min(kQueriesAtOnce, queries - first));
+    for (Index first = first_query; first < last_query; first += kQueriesAtOnce) {
+      through_queries(first, std::min(kQueriesAtOnce, last_query - first), first > first_query);
     }
     for (Index key = 0; key < keys; ++key) {
       if (positions[key] < 0) continue;
-      add_to_token(key_sums_.row(key), key_width_, own(k_gradient_, key_width_, positions).token(key));
-      add_to_token(value_sums_.row(key), value_width_, own(v_gradient_, value_width_, positions).token(key));
+      float* apart = keeps_apart_ ? apart_.token(positions[key], key_width_ + value_width_) : nullptr;
+      add_to_token(key_sums_.row(key), key_width_, apart ? apart : own(k_gradient_, key_width_, positions).token(key));
+      add_to_token(value_sums_.row(key), value_width_,
+                   apart ? apart + key_width_ : own(v_gradient_, value_width_, positions).token(key));
     }
   }
 
   // A "slope" is the gradient of the output.
-  void through_queries(Index first, Index count) {
+  void through_queries(Index first, Index count, bool adds_to_sums) {
     const Index* positions = group_.queries.data() + first;
     copy_tokens(own(q_, key_width_, positions), count, key_width_, query_tokens_);
     load_tokens(own(out_, value_width_, positions), count, value_width_, outputs_);
@@ -115,7 +184,7 @@ class Worker {
       through_softmax(key, keys, first, count, mean_slopes);
       multiply_add(factor(key_chunk.transposed()), score_gradients_, count, query_sums_);
       const auto sum_over_queries = [&](Panel pairs, Panel tokens, Index width, Panel sums) {
-        multiply(factor(matrix_of(pairs, keys, count)), tokens, width, sums, {nullptr, first > 0 ? sums : Panel{}});
+        multiply(factor(matrix_of(pairs, keys, count)), tokens, width, sums, {nullptr, adds_to_sums ? sums : Panel{}});
       };
       sum_over_queries(score_gradients_, query_tokens_, key_width_, key_sums_.from(key));
       sum_over_queries(weights_, slope_tokens_, value_width_, value_sums_.from(key));
@@ -163,7 +232,7 @@ class Worker {
 
   void move_bias_sums_to_table() const {
     if (!table_.exists()) return;
-    float* gradient = call_.floats("table.gradient") + (group_.sample * call_.integer("heads") + head_) * table_.rows();
+    float* gradient = table_gradient_ + head_ * table_.rows();
     bias_.for_each_value([gradient, sums = bias_sums_.data](Index place, Index row) {
       if (row >= 0) gradient[row] += sums[place];
     });
@@ -179,10 +248,13 @@ class Worker {
   const Call& call_;
   const Neighbourhood& neighbourhood_;
   const BiasTable& table_;
-  const Index key_width_, value_width_;
+  const Index heads_, key_width_, value_width_;
   const float scale_;
   const Maps q_, k_, v_, out_, log_totals_, out_gradient_, q_gradient_, k_gradient_, v_gradient_;
+  float* const table_gradient_;  // this worker's own, with a row for each head
   Index head_ = 0;
+  bool keeps_apart_ = false;
+  SumsApart apart_;
   Group group_, next_group_;
   Index prefetched_ = 0;  // how many of the next group's queries and keys
   GroupBias bias_;
@@ -199,13 +271,19 @@ void attention_backward(const Call& call) {
   const Index heads = call.integer("heads");
   const Neighbourhood neighbourhood(call);
   const BiasTable bias(call, "table", neighbourhood, heads);
-  Tasks tasks(call.integer("batch") * heads);
-  call.run([&](int) {
-    Index task;
-    if (!tasks.take(task)) return;
-    Worker worker(call, neighbourhood, bias);
-    do {
-      worker.run(task / heads, task % heads);
-    } while (tasks.take(task));
+  const Blocks blocks(neighbourhood, heads);
+  std::vector<std::unique_ptr<Worker>> workers(call.threads);
+  for_each_team(call, [&](Team& team) {
+    team.share(blocks.pairs_before, [&](Share share) {
+      std::unique_ptr<Worker>& worker = workers[share.worker];
+      if (!worker) worker = std::make_unique<Worker>(call, neighbourhood, bias, share.worker);
+      worker->run(blocks, share);
+    });
+    if (team.size == 1) return;
+    team.share(neighbourhood.key_pixels(), [&](Share positions) {
+      for (const std::unique_ptr<Worker>& worker : workers) {
+        if (worker) worker->add_sums_kept_apart(positions.sample, positions.first, positions.last);
+      }
+    });
   });
 }

@@ -3,20 +3,27 @@
 #include "kernels.h"
 
 void attention_forward(const Call& call) {
-  constexpr Index kQueriesInTask = 1024;  // a larger group, such as a whole image, is shared among the workers
   const Heads heads = {call.integer("heads"), call.integer("key_width"), call.integer("value_width"),
                        call.real("scale")};
   const Index key_channels = heads.count * heads.key_width, value_channels = heads.count * heads.value_width;
-  const Maps q(call, "q"), k(call, "k"), v(call, "v"), out(call, "out"), log_totals(call, "log_totals");
   const Neighbourhood neighbourhood(call);
+  const Maps q(call, "q", key_channels), out(call, "out", value_channels), log_totals(call, "log_totals", heads.count);
+  const Maps k(call, "k", key_channels, neighbourhood.key_pixels()),
+      v(call, "v", value_channels, neighbourhood.key_pixels());
   const BiasTable bias(call, "table", neighbourhood, heads.count);
-  const Index parts = divide_up(neighbourhood.most_queries(), kQueriesInTask);
-  const Index most_queries = std::min(neighbourhood.most_queries(), kQueriesInTask);
-  const Index all_parts = call.integer("batch") * neighbourhood.groups_per_sample() * parts;
+
+  // A large group, such as a whole image, is cut into parts. So is a smaller one if the threads would lack work.
+  constexpr Index kQueriesInTask = 1024, kFewestQueries = 16, kTasksForEachThread = 4;
+  const Index groups = call.integer("batch") * neighbourhood.groups_per_sample(),
+              largest = neighbourhood.most_queries();
+  const Index wanted_parts = divide_up(kTasksForEachThread * (call.threads - 1) + 1, groups);
+  const Index most_queries =
+      std::min({largest, kQueriesInTask, round_up(divide_up(largest, wanted_parts), kFewestQueries)});
+  const Index parts = divide_up(largest, most_queries), all_parts = groups * parts;
   // Neighbouring groups share keys and cache lines, so small ones stay together, as long as every thread has work.
   const Index run = std::max<Index>(1, std::min(kQueriesInTask / most_queries, all_parts / (8 * call.threads)));
 
-  Tasks tasks(divide_up(all_parts, run));
+  Tasks tasks(call, divide_up(all_parts, run));
   call.run([&](int) {
     GroupAttention attention(heads, bias, most_queries, call.bf16);
     const Buffer queries(key_channels, most_queries), results(value_channels, most_queries),
@@ -31,8 +38,8 @@ void attention_forward(const Call& call) {
         load_tokens(k.tokens(group.sample).at(group.keys.data()), group.keys.size(), key_channels, keys);
         load_tokens(v.tokens(group.sample).at(group.keys.data()), group.keys.size(), value_channels, values);
       }
-      const Index first = part % parts * kQueriesInTask;
-      const Index count = std::min(kQueriesInTask, Index(group.queries.size()) - first);
+      const Index first = part % parts * most_queries;
+      const Index count = std::min(most_queries, Index(group.queries.size()) - first);
       if (count <= 0) return;  // this group is smaller than others
       const Index* positions = group.queries.data() + first;
       load_tokens(q.tokens(group.sample).at(positions), count, key_channels, queries);

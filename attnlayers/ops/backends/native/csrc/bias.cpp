@@ -4,12 +4,12 @@
 
 BiasTable::BiasTable(const Call& call, const std::string& name, const Neighbourhood& neighbourhood, Index heads)
     : neighbourhood(neighbourhood),
-      table_(call.has(name) ? call.floats(name) : nullptr),
       heads_(heads),
       vertical_offsets_(neighbourhood.tile_height() + neighbourhood.key_height() - 1),
       horizontal_offsets_(neighbourhood.tile_width() + neighbourhood.key_width() - 1) {
-  if (!exists()) return;
+  if (!call.has(name)) return;
   rows_ = neighbourhood.is_listed() ? call.integer(name + ".rows") : vertical_offsets_ * horizontal_offsets_;
+  table_ = call.floats(name, rows_ * heads);
   for (const Index width : neighbourhood.tile_widths()) {
     const Buffer& copy = copies_[width] = Buffer(heads, copy_size(width));
     copy.clear();

@@ -40,7 +40,7 @@ class BiasTable {
   const Neighbourhood& neighbourhood;
 
  private:
-  const float* const table_;
+  const float* table_ = nullptr;
   const Index heads_, vertical_offsets_, horizontal_offsets_;
   Index rows_ = 0;
   std::map<Index, Buffer> copies_;  // by the width of the tile

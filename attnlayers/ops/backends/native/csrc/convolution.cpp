@@ -85,13 +85,13 @@ struct Convolution {
         inputs(call.integer("inputs")),
         outputs(call.integer("outputs")),
         with_gelu(call.integer("gelu") != 0),
-        input(call, "x"),
-        output(call, "out"),
-        bias(call.floats("bias")),
+        input(call, "x", inputs),
+        output(call, "out", outputs),
+        bias(call.floats("bias", outputs)),
         taps(9 * inputs, outputs),
         filters(kPoints * inputs, outputs) {
     if (call.has("norm.weight")) norm.emplace(call, "norm", inputs);
-    transpose({call.floats("weight"), 9 * inputs}, outputs, 9 * inputs, taps);
+    transpose({call.floats("weight", outputs * inputs * 9), 9 * inputs}, outputs, 9 * inputs, taps);
     for (Index channel = 0; channel < inputs; ++channel) {
       for (Index column = 0; column < outputs; column += kLanes) {
         transform_square<FilterTransform>(
@@ -226,7 +226,7 @@ class Worker {
 void convolution(const Call& call) {
   const Convolution layer(call);
   const Index tiles = call.integer("batch") * layer.tiles_per_sample();
-  Tasks tasks(divide_up(tiles, kTilesAtOnce));
+  Tasks tasks(call, divide_up(tiles, kTilesAtOnce));
   call.run([&](int) {
     Worker worker(layer);
     for (Index task; tasks.take(task);)

@@ -50,7 +50,7 @@ class LinearGradient {
   }
 
   void add_to(const Call& call, const std::string& name) const {
-    add_to(call.floats(name + ".weight.gradient"), call.floats(name + ".bias.gradient"));
+    add_to(call.floats(name + ".weight.gradient", outputs_ * inputs_), call.floats(name + ".bias.gradient", outputs_));
   }
 
  private:
@@ -89,8 +89,8 @@ class NormGradient {
   }
 
   void add_to(const Call& call, const std::string& name) const {
-    weight_.add_to(call.floats(name + ".weight.gradient"));
-    bias_.add_to(call.floats(name + ".bias.gradient"));
+    weight_.add_to(call.floats(name + ".weight.gradient", norm_.channels));
+    bias_.add_to(call.floats(name + ".bias.gradient", norm_.channels));
   }
 
  private:

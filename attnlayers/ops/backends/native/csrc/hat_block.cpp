@@ -15,10 +15,10 @@ struct HatBlock {
       : channels(call.integer("channels")),
         hidden(call.integer("hidden")),
         heads(call.integer("heads")),
-        input(call, "x"),
-        output(call, "out"),
-        convolved(call.has("convolved") ? Maps(call, "convolved") : Maps()),
-        gate(call.has("gate") ? call.floats("gate") : nullptr),
+        input(call, "x", channels),
+        output(call, "out", channels),
+        convolved(call.has("convolved") ? Maps(call, "convolved", channels) : Maps()),
+        gate(call.has("gate") ? call.floats("gate", call.integer("batch") * channels) : nullptr),
         windows(call),
         bias(call, "attention.bias_table", windows, heads),
         norm(call, "norm", channels),
@@ -112,7 +112,7 @@ class Worker {
 
 void hat_block(const Call& call) {
   const HatBlock block(call);
-  Tasks windows(call.integer("batch") * block.windows.groups_per_sample());
+  Tasks windows(call, call.integer("batch") * block.windows.groups_per_sample());
   call.run([&](int) {
     Worker worker(block, call.bf16);
     for (Index window; windows.take(window);) worker.run(window);

@@ -7,6 +7,8 @@
 
 #include "kernels.h"
 
+int attnlayers_has_interface(int version) { return version == kInterfaceVersion; }
+
 int attnlayers_run(const char* kernel, const Argument* arguments, int count, ParallelFunction parallel, char* message,
                    int message_size) {
   try {

@@ -1,7 +1,10 @@
-// The one function that the library exports. library.py calls it, and has checked every tensor by then.
+// What the library exports. library.py calls it.
 #pragma once
 
-// A tensor's address, or else a number.
+// Raise this, and INTERFACE_VERSION in library.py, with any change to the arguments of a kernel.
+constexpr int kInterfaceVersion = 2;
+
+// A tensor's address and the number of bytes that it spans, or else only a number.
 struct Argument {
   const char* name;
   void* data;
@@ -18,6 +21,9 @@ enum Status { kDone = 0, kOutOfMemory = 1, kFailed = 2, kBadIndex = 3 };
 #else
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 #endif
+
+// Whether this library was built from the source that belongs to that version of library.py.
+EXPORTED int attnlayers_has_interface(int version);
 
 // Runs the kernel of that name. Without `parallel`, it starts threads of its own. After a failure, `message` says why.
 EXPORTED int attnlayers_run(const char* kernel, const Argument* arguments, int count, ParallelFunction parallel,

@@ -73,14 +73,13 @@ Mlaab::Mlaab(const Call& arguments)
       channels(call.integer("channels")),
       hidden(call.integer("hidden")),
       training(call.integer("training") != 0),
-      input(call, "x"),
+      input(call, "x", channels),
       norm1(call, "norm1", channels),
       expand(call, "fem.expand.mix", channels, hidden, call.bf16),
       reduce(call, "fem.reduce.mix", hidden, channels, call.bf16),
-      maps_(call.floats("maps")),
-      summaries_(call.floats("summaries")),
       map_stride_(call.integer("map_stride")),
       map_channels_(call.integer("map_channels")) {
+  maps_ = call.floats("maps", call.integer("batch") * strips.count * map_channels_ * map_stride_);
   const Index head_count = call.integer("heads");
   if (head_count == 0) return;
   head_width = channels / head_count;
@@ -88,11 +87,11 @@ Mlaab::Mlaab(const Call& arguments)
   query = Linear(call, "attention.heads.query", channels, channels, call.bf16);
   key = Linear(call, "attention.heads.key", channels, channels, call.bf16);
   proj = Linear(call, "attention.proj", channels, channels, call.bf16);
-  pool = call.floats("attention.heads.pool");
-  transform_bias = call.floats("attention.heads.transform_bias");
+  pool = call.floats("attention.heads.pool", channels);
+  transform_bias = call.floats("attention.heads.transform_bias", channels);
   logit_scale = 1 / std::sqrt(float(head_width));
 
-  const float* transforms = call.floats("attention.heads.transform");
+  const float* transforms = call.floats("attention.heads.transform", channels * head_width);
   const Index row_heads = call.integer("row_heads"), column_heads = call.integer("column_heads");
   const Index window = call.integer("window");
   for (Index number = 0; number < head_count; ++number) {
@@ -103,6 +102,7 @@ Mlaab::Mlaab(const Call& arguments)
     heads.push_back({number * head_width, tile_height, tile_width, summary_lines_, Factor(transform, false)});
     summary_lines_ += divide_up(strips.height, tile_height) * head_width;
   }
+  summaries_ = call.floats("summaries", call.integer("batch") * summary_lines_ * strips.padded_width);
 }
 
 Kept Mlaab::kept(Index sample) const {

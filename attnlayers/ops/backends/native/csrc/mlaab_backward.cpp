@@ -39,8 +39,8 @@ class Worker {
       : block_(block),
         strips_(block.strips),
         transposes_(transposes),
-        output_gradient_(block.call, "out.gradient"),
-        input_gradient_(block.call, "x.gradient"),
+        output_gradient_(block.call, "out.gradient", block.channels),
+        input_gradient_(block.call, "x.gradient", block.channels),
         norm1_(block.norm1),
         norm2_(block.norm2),
         expand_(block.channels, block.hidden, block.call.bf16),
@@ -193,9 +193,9 @@ class Worker {
     query_.add_to(call, "attention.heads.query");
     key_.add_to(call, "attention.heads.key");
     proj_.add_to(call, "attention.proj");
-    pool_.add_to(call.floats("attention.heads.pool.gradient"));
-    float* weights = call.floats("attention.heads.transform.gradient");
-    float* biases = call.floats("attention.heads.transform_bias.gradient");
+    pool_.add_to(call.floats("attention.heads.pool.gradient", block_.channels));
+    float* weights = call.floats("attention.heads.transform.gradient", block_.channels * block_.head_width);
+    float* biases = call.floats("attention.heads.transform_bias.gradient", block_.channels);
     for (std::size_t head = 0; head < transforms_.size(); ++head) {
       transforms_[head].add_to(weights + head * block_.head_width * block_.head_width,
                                biases + head * block_.head_width);
@@ -241,12 +241,16 @@ void mlaab_backward(const Call& call) {
   for (int worker = 0; worker < call.threads; ++worker) workers.emplace_back(block, transposes);
   std::vector<std::unique_ptr<MapGradients>> gradients_of_teams(call.threads);
 
-  for_each_sample(call, [&](Index sample, const Team& team) {
-    std::unique_ptr<MapGradients>& gradients = gradients_of_teams[team.leader];
-    if (!gradients) gradients = std::make_unique<MapGradients>(block);
+  for_each_team(call, [&](Team& team) {
+    std::unique_ptr<MapGradients>* gradients = &gradients_of_teams[team.leader];
+    for (Index sample = 0; sample < team.samples; ++sample) {
+      if (!gradients[sample]) gradients[sample] = std::make_unique<MapGradients>(block);
+    }
     const auto run = [&](auto stage, Index count) {
-      team.share(count, [&](int worker, Index first, Index last) {
-        for (Index item = first; item < last; ++item) std::invoke(stage, workers[worker], sample, *gradients, item);
+      team.share(count, [&](Share share) {
+        for (Index item = share.first; item < share.last; ++item) {
+          std::invoke(stage, workers[share.worker], share.sample, *gradients[share.sample - team.first_sample], item);
+        }
       });
     };
     run(&Worker::through_heads, block.strips.count);

@@ -155,16 +155,18 @@ class Worker {
 void mlaab_forward(const Call& call) {
   const Mlaab block(call);
   std::vector<Worker> workers;
-  for (int worker = 0; worker < call.threads; ++worker) workers.emplace_back(block, Maps(call, "out"));
-  for_each_sample(call, [&](Index sample, const Team& team) {
-    team.share(block.strips.count,
-               [&](int worker, Index first, Index last) { workers[worker].extract_features(sample, first, last); });
-    if (block.heads.empty()) return;
-    team.share(block.heads.size(), [&](int worker, Index first, Index last) {
-      for (Index head = first; head < last; ++head) workers[worker].summarise(sample, head);
+  for (int worker = 0; worker < call.threads; ++worker) workers.emplace_back(block, Maps(call, "out", block.channels));
+  for_each_team(call, [&](Team& team) {
+    team.share(block.strips.count, [&](Share strips) {
+      workers[strips.worker].extract_features(strips.sample, strips.first, strips.last);
     });
-    team.share(block.strips.count, [&](int worker, Index first, Index last) {
-      for (Index strip = first; strip < last; ++strip) workers[worker].attend(sample, strip);
+    if (block.heads.empty()) return;
+    team.share(block.heads.size(), [&](Share heads) {
+      for (Index head = heads.first; head < heads.last; ++head) workers[heads.worker].summarise(heads.sample, head);
+    });
+    team.share(block.strips.count, [&](Share strips) {
+      for (Index strip = strips.first; strip < strips.last; ++strip)
+        workers[strips.worker].attend(strips.sample, strip);
     });
   });
 }

@@ -10,8 +10,10 @@ struct Linear {
 
   // `first_output` leaves out that many of the module's outputs.
   Linear(const Call& call, const std::string& name, Index inputs, Index outputs, bool bf16, Index first_output = 0)
-      : weight({call.floats(name + ".weight") + first_output * inputs, outputs, inputs, inputs, 1}, bf16),
-        bias(call.floats(name + ".bias") + first_output) {}
+      : bias(call.floats(name + ".bias", first_output + outputs) + first_output) {
+    const float* all_rows = call.floats(name + ".weight", (first_output + outputs) * inputs);
+    weight.assign({all_rows + first_output * inputs, outputs, inputs, inputs, 1}, bf16);
+  }
 
   void apply(Panel input, Index pixels, Panel out, Panel residual = {}, Upcoming upcoming = {}) const {
     multiply(weight, input, pixels, out, {bias, residual}, upcoming);
@@ -24,8 +26,8 @@ struct Linear {
 struct LayerNorm {
   LayerNorm() = default;
   LayerNorm(const Call& call, const std::string& name, Index width)
-      : weight(call.floats(name + ".weight")),
-        bias(call.floats(name + ".bias")),
+      : weight(call.floats(name + ".weight", width)),
+        bias(call.floats(name + ".bias", width)),
         epsilon(call.real(name + ".eps")),
         channels(width) {}
 

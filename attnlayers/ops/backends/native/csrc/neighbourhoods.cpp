@@ -18,14 +18,16 @@ Neighbourhood::Neighbourhood(const Call& call)
       reach_(overlapping ? call.integer("reach") : 0),
       pixels_(call.integer("height") * call.integer("width")),
       key_pixels_(call.has("key_pixels") ? call.integer("key_pixels") : pixels_),
-      order_(call.has("order") ? call.integers("order") : nullptr),
-      mask_(call.has("mask") ? call.flags("mask") : nullptr) {
+      order_(call.has("order") ? call.integers("order", call.integer("batch") * pixels_) : nullptr),
+      mask_(call.has("mask") ? call.flags("mask", call.integer("batch") * key_pixels_) : nullptr) {
   if (call.has("queries")) {
-    lists_ = {call.integer("groups"), call.integer("queries_each"), call.integer("keys_each"), call.integers("queries"),
-              call.integers("keys")};
+    const Index groups = call.integer("groups"), queries = call.integer("queries_each"),
+                keys = call.integer("keys_each");
+    lists_ = {groups, queries, keys, call.integers("queries", groups * queries), call.integers("keys", groups * keys)};
     if (!call.has("rows")) return;
-    lists_.rows = call.integers("rows");
-    lists_.patterns = call.integers("patterns");
+    lists_.patterns = call.integers("patterns", groups);
+    const Index last_pattern = *std::max_element(lists_.patterns, lists_.patterns + groups);
+    lists_.rows = call.integers("rows", (last_pattern + 1) * queries * keys);
   } else if (order_) {  // as if the sorted pixels were one long row
     rows_ = {1, 1, 0};
     columns_ = {pixels_, std::min(call.integer("group_size"), pixels_), 0};
@@ -39,6 +41,13 @@ Neighbourhood::Neighbourhood(const Call& call)
 Index Neighbourhood::most_keys() const {
   if (is_listed()) return lists_.keys_each;
   return overlapping ? key_height() * key_width() : most_queries();
+}
+
+Neighbourhood::Size Neighbourhood::size_of(Index group) const {
+  if (is_listed()) return {most_queries(), most_keys()};
+  const Index row = group / columns_.count(), column = group % columns_.count();
+  const Index queries = (rows_.last(row) - rows_.first(row)) * (columns_.last(column) - columns_.first(column));
+  return {queries, overlapping || order_ ? most_keys() : queries};
 }
 
 std::vector<Index> Neighbourhood::tile_widths() const {

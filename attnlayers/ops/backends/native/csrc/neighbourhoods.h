@@ -26,8 +26,15 @@ class Neighbourhood {
   Index groups_per_sample() const { return is_listed() ? lists_.groups : rows_.count() * columns_.count(); }
   Index most_queries() const { return is_listed() ? lists_.queries_each : rows_.longest() * columns_.longest(); }
   Index most_keys() const;
+  Index key_pixels() const { return key_pixels_; }
   bool is_listed() const { return lists_.queries != nullptr; }
   bool has_rows() const { return lists_.rows != nullptr; }
+
+  // The places in one of a sample's groups, including the empty and the masked ones.
+  struct Size {
+    Index queries, keys;
+  };
+  Size size_of(Index group) const;
 
   // Of a whole tile.
   Index tile_height() const { return rows_.size; }
