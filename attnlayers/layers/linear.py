@@ -85,10 +85,9 @@ class LinearAttention(nn.Module):
             ValueError: If ``x`` or the mask has another shape.
         """
         x = ops.channels_last(x, self.dim)
-        retrieved = self.weights(x, mask).to(self.value_memory.dtype) @ self.value_memory
-        return x + ops.to_map(
-            ops.rearrange(retrieved, "b heads (h w) d -> b h w (heads d)", h=x.shape[2], w=x.shape[3])
-        )
+        heads = ops.split_heads(ops.to_tokens(x), self.num_heads)
+        retrieved = ops.linear_attention(heads, self.key_memory, self.value_memory, mask=mask)
+        return x + ops.to_map(ops.merge_heads(retrieved))
 
     def extra_repr(self) -> str:
         """Describe the settings, for printing."""

@@ -3,9 +3,9 @@
 from .additive import headwise_linear
 from .channels import channel_attention
 from .dictionary import cosine_attention, pool_by_similarity
+from .double_normalisation import doubly_normalised_weights
 from .groups import Groups
 from .layout import HeadGroups, channels_last, map_heads, merge_heads, split_heads, split_qkv, to_map, to_tokens
-from .linear_attention import doubly_normalised_weights
 from .masks import zero_masked
 from .neighbourhoods import (
     COLUMNS,
@@ -19,7 +19,7 @@ from .neighbourhoods import (
     table_rows,
     windows,
 )
-from .operations import additive_context, attention, shift_channels
+from .operations import additive_context, attention, linear_attention, shift_channels
 from .precision import unit_norm, without_autocast
 from .seam import attention_backend
 from .tracing import fx_leaf, rearrange
@@ -44,6 +44,7 @@ __all__ = [
     "doubly_normalised_weights",
     "fx_leaf",
     "headwise_linear",
+    "linear_attention",
     "map_heads",
     "merge_heads",
     "pool_by_similarity",

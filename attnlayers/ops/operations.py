@@ -20,6 +20,10 @@ ADDITIVE = (
     Backend("eager", eager.additive_context, eager.additive_obstacle),
     Backend("reference", reference.additive_context),
 )
+LINEAR = (
+    Backend("native", native.linear_attention, native.linear_obstacle),
+    Backend("reference", reference.linear_attention),
+)
 SHIFT = (Backend("eager", eager.shift_channels, eager.shift_obstacle), Backend("reference", reference.shift_channels))
 
 
@@ -127,6 +131,29 @@ def additive_context(
     if mask is not None:
         q, logits = zero_masked(q, mask), logits.masked_fill(~mask[..., None, None], forbidden_score(logits))
     return choose(ADDITIVE, q, k, logits, neighbourhood).compute(q, k, logits, neighbourhood)
+
+
+@fx_leaf
+def linear_attention(x: Tensor, keys: Tensor, values: Tensor, *, mask: Tensor | None = None) -> Tensor:
+    """Compute ``doubly_normalised_weights(x, keys) values`` in each head.
+
+    Args:
+        x: The queries, (B, H, W, heads, d).
+        keys: The keys of S slots, (heads, S, d).
+        values: Their values, of the same shape.
+        mask: Booleans, (B, H, W). Pixels where it is False have no effect on the others.
+
+    Returns:
+        A map of the queries' shape and dtype.
+
+    Raises:
+        ValueError: If the shapes do not fit one another.
+    """
+    if x.ndim != 5 or keys.ndim != 3 or keys.shape[::2] != x.shape[3:] or values.shape != keys.shape:
+        shapes = ", ".join(str(tuple(each.shape)) for each in (x, keys, values))
+        raise ValueError(f"expected x of shape (B, H, W, heads, d), and keys and values of (heads, S, d), not {shapes}")
+    check_mask(mask, x)
+    return choose(LINEAR, x, keys, values, mask).compute(x, keys, values, mask)
 
 
 @fx_leaf

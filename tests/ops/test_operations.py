@@ -1,6 +1,6 @@
 """Every operation, on every backend and instruction set, against the float64 oracles."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import astuple
 
 import pytest
@@ -16,6 +16,7 @@ from attnlayers.ops.backends import eager, native
 from ..helpers import assert_near, gradients
 from ..native.libraries import NAMES, load, running_on
 from ..reference import operations as oracle
+from ..reference.lagan import double_normalised
 
 LIMITS = {torch.float32: 2e-5, torch.bfloat16: 3e-2}  # of the relative error's norm
 sides = st.integers(1, 40)
@@ -56,6 +57,17 @@ def draw_neighbourhood(data, kind, shape):
     return windows, lambda *arguments: function(*arguments, *astuple(windows)[:4]), table
 
 
+@contextmanager
+def forcing(backend, threads=1):
+    """A backend, or the native one on an instruction set."""
+    is_native = backend in NAMES
+    with (
+        running_on(backend, threads) if is_native else nullcontext(),
+        al.attention_backend("native" if is_native else backend),
+    ):
+        yield
+
+
 def check(function, exact, inputs, dtype, layout="contiguous"):
     """The output and the gradients. Maps are rounded to ``dtype`` for both sides; a bias table stays float32."""
     inputs = [(x.to(dtype) if x.ndim > 2 else x).requires_grad_() for x in inputs]
@@ -82,8 +94,7 @@ def test_softmax_attention(backend, kind, dtype):
             data.draw(st.sampled_from([1, -0.5])) * head_width**-0.5,
         )
         neighbourhood, exact, table = draw_neighbourhood(data, kind, shape)
-        threads = running_on(backend, data.draw(st.integers(1, 3))) if native else nullcontext()
-        with threads, al.attention_backend("native" if native else backend):
+        with forcing(backend, data.draw(st.integers(1, 3))):
             check(
                 lambda q, k, v, table=None: ops.attention(q, k, v, neighbourhood, table, scale),
                 lambda q, k, v, table=None: exact(q, k, v, table, scale),
@@ -128,6 +139,52 @@ def test_additive_attention(backend, dtype, height, width, neighbourhood, layout
             dtype,
             layout,
         )
+
+
+def derivatives(function, inputs, order):
+    """The result, and its derivatives up to this order, each along fixed random directions."""
+    found, generator = [[function(*inputs)]], torch.Generator().manual_seed(0)
+    for step in range(1, order + 1):
+        loss = sum((y.sin() * torch.randn(y.shape, generator=generator)).sum() for y in found[-1])
+        found.append(torch.autograd.grad(loss, inputs, create_graph=step < order))
+    return found
+
+
+@pytest.mark.parametrize("backend", [*NAMES, "reference"])
+@given(st.data(), st.integers(1, 2), sides, sides, st.integers(1, 3), st.sampled_from([32, 1, 5, 19]), layouts)
+def test_linear_attention_and_its_first_three_derivatives(
+    backend, data, batch, height, width, heads, head_width, layout
+):
+    assume(height * width > 2)  # a softmax over one pixel has no derivatives
+    torch.manual_seed(height * width)
+    slots, order = data.draw(st.sampled_from([32, 2, 7, 21])), data.draw(st.sampled_from([2, 2, 3]))
+    keys, values = torch.randn(2, heads, slots, head_width) * head_width**-0.5
+    inputs = [x.requires_grad_() for x in (torch.randn(batch, height, width, heads, head_width), keys, values)]
+
+    def exact(x, keys, values):
+        scores = torch.einsum("bhwnd,nsd->bnhws", x, keys)
+        weights = double_normalised(scores.reshape(batch * heads, -1, slots)).reshape(scores.shape)
+        return torch.einsum("bnhws,nsd->bhwnd", weights, values)
+
+    with forcing(backend, data.draw(st.integers(1, 3))):
+        actual = derivatives(lambda x, *memories: ops.linear_attention(LAYOUTS[layout](x), *memories), inputs, order)
+    for found, wanted in zip(actual, derivatives(exact, [x.double() for x in inputs], order), strict=True):
+        assert_near(found, wanted, 1e-4)
+
+
+@pytest.mark.parametrize("instruction_set", NAMES)
+def test_linear_attention_with_a_mask_and_scores_far_apart(instruction_set):
+    inputs = [torch.randn(shape, requires_grad=True) for shape in [(3, 13, 11, 2, 4), (2, 5, 4), (2, 5, 4)]]
+    mask = torch.rand(3, 13, 11) < 0.7
+    mask[0, :7] = False  # a whole tile
+
+    def attend(x, keys, values):
+        return ops.linear_attention(x + 60 * torch.arange(3).reshape(3, 1, 1, 1, 1), keys, values, mask=mask)
+
+    with forcing(instruction_set):
+        actual = derivatives(attend, inputs, 2)
+    for found, wanted in zip(actual, derivatives(attend, [x.double() for x in inputs], 2), strict=True):
+        assert_near(found, wanted, 1e-3)
 
 
 @pytest.mark.parametrize("backend", ["eager", "reference"])

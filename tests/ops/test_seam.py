@@ -91,6 +91,7 @@ def test_a_bias_that_cannot_be_applied_is_an_error(backend, neighbourhood):
         (lambda: ops.Tiles(4, 4, dilation=0), "dilation must be"),
         (lambda: ops.attention(*maps(), ops.Categories(torch.zeros(2, 53).long(), 4)), "labels of shape"),
         (lambda: ops.additive_context(*maps(), ops.Overlapping(4, 1)), "not over Overlapping"),
+        (lambda: ops.linear_attention(maps()[0], *torch.zeros(2, 2, 7, 5)), r"\(heads, S, d\), not"),
         (lambda: ops.Tiles(0, 4), "height of a tile must be an integer from 1"),
         (lambda: ops.Tiles(4, 4, 4, 0), "less than a side"),
         (lambda: ops.Overlapping(4, -1), "reach must be an integer from 0"),

@@ -8,11 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..double_normalisation import doubly_normalised_weights
 from ..groups import Groups
 from ..lists import EMPTY, Lists, as_lists, gather, pick, scatter, visible_keys
 from ..masks import zero_masked
 from ..neighbourhoods import COLUMNS, ROWS, Neighbourhood, Overlapping, Tiles
 from ..precision import forbidden_score, widen
+from ..tracing import rearrange
 from .derivatives import with_second_derivatives
 
 
@@ -88,6 +90,12 @@ def additive_context(q: Tensor, k: Tensor, logits: Tensor, neighbourhood: Tiles)
     weights = gather(logits, lists.keys).masked_fill(is_empty, torch.finfo(logits.dtype).min).softmax(2)
     summaries = (weights * gather(q, lists.keys)).sum(2)
     return k * pick(summaries, lists.places // lists.queries.shape[1]).to(k.dtype)
+
+
+def linear_attention(x: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    """Compute `ops.linear_attention`."""
+    retrieved = doubly_normalised_weights(x, keys, mask).to(values.dtype) @ values
+    return rearrange(retrieved.to(x.dtype), "b heads (h w) d -> b h w heads d", h=x.shape[1], w=x.shape[2])
 
 
 def shift_channels(x: Tensor) -> Tensor:

@@ -42,6 +42,23 @@ def register(
     return operator.default
 
 
+def register_gradients(operator: Any, backward: Callable[..., tuple[Tensor | None, ...]]) -> None:
+    """Differentiate an operator that takes tensors, and returns its result and then what its backward pass needs.
+
+    ``backward(gradient, *inputs, *kept)`` returns a gradient or None for each input.
+    """
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.save_for_backward(*inputs, *output[1:])
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.set_materialize_grads(False)  # or autograd would make zeros as large as the kept tensors
+
+    def gradients(ctx: Any, gradient: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
+        return (None,) * len(ctx.needs_input_grad) if gradient is None else backward(gradient, *ctx.saved_tensors)
+
+    torch.library.register_autograd(operator, gradients, setup_context=save)
+
+
 def obstacle(tensors: Iterable[Tensor], dtypes: tuple[torch.dtype, ...]) -> str | None:
     """Why no kernel can take these tensors, if none can."""
     for tensor in tensors:

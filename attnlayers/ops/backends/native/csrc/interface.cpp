@@ -15,6 +15,9 @@ int attnlayers_run(const char* kernel, const Argument* arguments, int count, Par
     static const std::map<std::string, void (*)(const Call&)> kKernels = {
         {"attention_forward", attention_forward},
         {"attention_backward", attention_backward},
+        {"linear_attention_forward", linear_attention_forward},
+        {"linear_attention_backward", linear_attention_backward},
+        {"linear_attention_second", linear_attention_second},
         {"mlaab_forward", mlaab_forward},
         {"mlaab_backward", mlaab_backward},
         {"hat_block", hat_block},
