@@ -132,9 +132,9 @@ def test_one_run_trains_all_of_carns_scales(images, tmp_path):
     assert sum(steps) == 12
 
 
-def test_finetune_starts_from_the_bundled_weights(images, tmp_path):
+def test_finetune_starts_from_bundled_weights_that_had_no_teacher(images, tmp_path):
     result = train(images, tmp_path / "run", "steps=1", "data.patch=8", recipe="finetune")
-    assert (result.code, "Starting from mlaan-x4; new tensors: none" in result.err) == (0, True)
+    assert (result.code, "Starting from mlaan-x4-real; new tensors: none" in result.err) == (0, True)
 
 
 def test_a_time_budget_becomes_steps_once(images, tmp_path, monkeypatch):
