@@ -11,7 +11,10 @@ from .options import AsJson
 def models(as_json: AsJson = False) -> None:
     """List the pretrained weights."""
     if as_json:
-        entries = [{"name": name, **asdict(entry), "source": str(entry.source)} for name, entry in CATALOGUE.items()]
+        entries = [
+            {"name": name, **asdict(entry), "source": str(entry.source), "downloaded_by_us": entry.downloaded_by_us}
+            for name, entry in CATALOGUE.items()
+        ]
         print(json.dumps({"models": entries}, indent=2))
         return
     rows = []
@@ -22,15 +25,8 @@ def models(as_json: AsJson = False) -> None:
             else "-"
             for each in ("Set5", "Set14")
         ]  # fmt: skip
-        rows.append(
-            [
-                name,
-                f"{entry.parameters / 1e6:.2f}M",
-                *scores,
-                entry.degradation,
-                entry.licence,
-                str(entry.source),
-            ]
-        )
-    print_table(["name", "parameters", "Set5", "Set14", "degradation", "licence", "source"], rows)
-    print("Scores are PSNR in dB. * marks the authors' figure, which we have not measured.")
+        licence = f"{entry.licence}, and its teacher's terms" if entry.teacher_terms else entry.licence
+        source = str(entry.source) if entry.downloaded_by_us else f"{entry.source} (untried)"
+        rows.append([name, f"{entry.parameters / 1e6:.2f}M", *scores, entry.degradation, entry.author, licence, source])
+    print_table(["name", "parameters", "Set5", "Set14", "degradation", "author", "licence", "source"], rows)
+    print("Scores are PSNR in dB. * marks the authors' figure, and (untried) a file that we have not downloaded.")

@@ -1,6 +1,7 @@
 """The small interface through which training, upscaling, scoring and export use an image-to-image model."""
 
 import math
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -22,6 +23,7 @@ PROBE_SIDE = 64
 RGB_MEAN = (0.4488, 0.4371, 0.4040)  # of DIV2K
 
 _DEGRADATION = "_attnlayers_degradation"
+_ANCESTORS = "_attnlayers_ancestors"
 
 
 class Tiling(NamedTuple):
@@ -101,6 +103,18 @@ def degradation_of(model: nn.Module) -> dict[str, Any] | None:
 
 def set_degradation(model: nn.Module, degradation: dict[str, Any] | None) -> None:
     vars(model)[_DEGRADATION] = degradation
+
+
+def ancestors_of(model: nn.Module) -> list[str]:
+    """Return the catalogue names and Hub ids of the weights that a model, or any part of it, derives from.
+
+    Saved models and training runs keep them, and a model card takes its licence from them.
+    """
+    return list(dict.fromkeys(name for part in model.modules() for name in vars(part).get(_ANCESTORS, ())))
+
+
+def add_ancestors(model: nn.Module, names: Iterable[str]) -> None:
+    vars(model)[_ANCESTORS] = [*ancestors_of(model), *names]
 
 
 @fx_leaf

@@ -10,13 +10,14 @@ from torch import nn
 from ..checks import suggest
 from ..extras import require
 from ..models.adapter import as_image_model
-from ..models.image_model import degradation_of, set_degradation
+from ..models.image_model import add_ancestors, degradation_of, set_degradation
 from ..models.registry import variant_names
+from ..storage import sha256
 from .catalogue import CATALOGUE
 from .checkpoint_files import read_checkpoint
 from .official import CONFIG_KEY, layout_of, load_described, load_official, official_architectures
 from .saved import CONFIG, WEIGHTS, AnyModule, load_folder
-from .sources import HubModel
+from .sources import HUB_ID, HubModel
 from .spandrel import load_with_spandrel
 
 Source = str | os.PathLike[str]
@@ -48,7 +49,7 @@ def from_pretrained(
             a checkpoint file of one of our families or, with the ``spandrel`` extra, of any that spandrel knows.
         kind: The class that the model must have, such as `MLAAN`. A type checker then knows the result's type.
         scale: Which scale of a multi-scale checkpoint to use. Left out, it is the largest.
-        revision: A Hub repository's branch, tag or commit.
+        revision: A Hub repository's branch, tag or commit. Only a Hub id takes one.
         overrides: Settings that an official file's shapes cannot tell, such as ``category_size``.
 
     Returns:
@@ -71,11 +72,15 @@ def from_pretrained(
 
 
 def _find_and_load(source: Source, revision: str | None, overrides: dict[str, Any]) -> nn.Module:
+    if isinstance(source, str) and _is_hub_id(source):
+        model = _load(HubModel(source, revision).fetch(), overrides)
+        add_ancestors(model, [source])
+        return model
+    if revision is not None:
+        raise ValueError(f"{source} is a catalogue name or a local path, and only a Hub id takes a revision")
     path = Path(source).expanduser()
     if isinstance(source, str) and source in CATALOGUE and not (path / CONFIG).is_file():
         return _load_entry(source, overrides)
-    if isinstance(source, str) and _is_hub_id(source):
-        path = HubModel(source, revision).fetch()
     if not path.exists():
         raise _not_found(os.fspath(source))
     return _load(path, overrides)
@@ -92,10 +97,15 @@ def _load_entry(name: str, overrides: dict[str, Any]) -> nn.Module:
 
 
 def _load(path: Path, overrides: dict[str, Any]) -> nn.Module:
-    if path.is_dir():
-        return load_folder(path, overrides)
     if path.name in (CONFIG, WEIGHTS) and path.with_name(CONFIG).is_file():
-        return load_folder(path.parent, overrides)
+        path = path.parent
+    model = load_folder(path, overrides) if path.is_dir() else _load_checkpoint(path, overrides)
+    digest = sha256(path / WEIGHTS if path.is_dir() else path)  # this finds a catalogue's file, and any copy of it
+    add_ancestors(model, [name for name, x in CATALOGUE.items() if x.sha256 == digest and x.scale == model.scale])
+    return model
+
+
+def _load_checkpoint(path: Path, overrides: dict[str, Any]) -> nn.Module:
     checkpoint = read_checkpoint(path)
     if prefixes := checkpoint.prefixes_of(CONFIG_KEY):
         return load_described(path, checkpoint.network(path, prefixes), overrides)
@@ -109,7 +119,7 @@ def _load(path: Path, overrides: dict[str, Any]) -> nn.Module:
 
 def _is_hub_id(name: str) -> bool:
     """Whether to ask the Hub. A path into a folder that exists is a typing mistake, and not a Hub id."""
-    looks_like_one = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and Path(name).suffix not in _CHECKPOINT_SUFFIXES
+    looks_like_one = re.fullmatch(HUB_ID, name) and Path(name).suffix not in _CHECKPOINT_SUFFIXES
     return bool(looks_like_one) and not Path(name).parent.exists()
 
 

@@ -17,7 +17,7 @@ from ..checks import check_choice
 from ..fused.stock import stock_class
 from ..layers.slots import SLOTS, filled_slots, foreign_names, registered_name
 from ..models.base import ModelWithSettings
-from ..models.image_model import degradation_of, set_degradation
+from ..models.image_model import add_ancestors, ancestors_of, degradation_of, set_degradation
 from ..models.registry import Architecture, architecture_named, architecture_of, settings_of, with_lists
 from ..storage import atomic
 from ..torch_private import uncompiled
@@ -60,6 +60,8 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, dtype: 
     header = {"format": "pt"}
     if degradation := degradation_of(model):
         header["degradation"] = json.dumps(degradation)
+    if ancestors := ancestors_of(model):
+        header["ancestors"] = " ".join(ancestors)
     # The config gets its name first, so that a folder is never left with weights that look like a stranger's.
     with atomic(folder / WEIGHTS, replace) as weights_path, atomic(folder / CONFIG, replace) as config_path:
         config_path.write_text(to_json(config) + "\n", encoding="utf-8")
@@ -119,6 +121,7 @@ def load_folder(folder: Path, overrides: Mapping[str, Any]) -> nn.Module:
     weights, header = stored or read_safetensors(folder / WEIGHTS)
     if "degradation" in header:
         set_degradation(model, json.loads(header["degradation"]))
+    add_ancestors(model, header.get("ancestors", "").split())
     return fill(model, folder / WEIGHTS, weights)
 
 

@@ -9,6 +9,7 @@ from urllib.request import urlopen
 
 from ..storage import atomic, sha256
 
+HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
 SILENCE_SECONDS = 30  # how long a server may send nothing before its download is given up
 
 
@@ -80,10 +81,12 @@ class WebFile:
         return "/".join(self.url.split("/")[2:5])
 
     def fetch(self, expected: str) -> Path:
-        from torch.hub import get_dir
-
-        path = Path(get_dir()) / "attnlayers" / f"{expected[:16]}-{self.url.rpartition('/')[2]}"
+        path = _cache() / f"{expected[:16]}-{self.url.rpartition('/')[2]}"
         if not path.exists():
+            from huggingface_hub import constants
+
+            if constants.HF_HUB_OFFLINE:
+                raise OSError(f"cannot download {self.url} while HF_HUB_OFFLINE is set; unset it, or save it as {path}")
             with (
                 hub_errors(f"cannot download {self.url}"),
                 urlopen(self.url, timeout=SILENCE_SECONDS) as response,
@@ -93,6 +96,31 @@ class WebFile:
                 shutil.copyfileobj(response, file)
         _check_download(path, expected, self)
         return path
+
+
+@dataclass(frozen=True)
+class ManualFile:
+    """A file that the user downloads from a page, such as Google Drive's, into torch's hub folder."""
+
+    page: str
+    filename: str
+
+    def __str__(self) -> str:
+        return f"{self.page.split('/')[2]}, by hand"
+
+    def fetch(self, expected: str) -> Path:
+        path = _cache() / self.filename
+        if not path.is_file():
+            raise FileNotFoundError(f"these weights need a browser: download {self.page} and save it as {path}")
+        if sha256(path) != expected:  # the user put it there, so it is not ours to delete
+            raise ValueError(f"{path}: is damaged or another file (wrong SHA-256); download {self.page} again")
+        return path
+
+
+def _cache() -> Path:
+    from torch.hub import get_dir
+
+    return Path(get_dir()) / "attnlayers"
 
 
 @contextmanager

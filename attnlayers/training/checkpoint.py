@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from torch import Tensor
 
+from ..pretrained.catalogue import CATALOGUE
 from ..pretrained.tensors import read_safetensors, write_safetensors
 from ..storage import atomic
 from .schemas import MACHINE_KEYS, GanRecipe, RestorationRecipe, schema_of
@@ -59,6 +60,7 @@ class Record(msgspec.Struct, Generic[AnyRecipe]):
     origins: dict[
         str, str
     ] = {}  # fingerprints of what the run began with, where they are known. See `Run.check_origin`
+    ancestors: list[str] = []  # of the starting weights and the teacher. See `ancestors_of`
     is_concluded: bool = False  # whether all results are written. From then on, they are the user's to change
 
     def best(self) -> ValidationPoint:
@@ -92,6 +94,7 @@ def _migrate_from_version_1(record: Record, folder: Path) -> None:
     """The tensors are the same. The origins stay unknown, and a run was concluded if it wrote its last picture."""
     if record.recipe.get("data", {}).get("degradation") == "real":
         record.recipe.setdefault("real", _UNRECORDED_MIX)
+    record.ancestors = [name for name in map(record.recipe.get, ("init", "teacher")) if name in CATALOGUE]
     last_picture = CURVE
     if schema_of(record.recipe) is GanRecipe:
         last_picture = f"stage-{record.steps // record.recipe['steps']}/contact-sheet.png"

@@ -98,6 +98,10 @@ def test_models_lists_the_catalogue():
     assert all(word in lines[-2] for word in ("0.41M", "31.88", "bicubic", "MIT"))
     listed = json.loads(run("models", "--json").out)["models"]
     assert ([each["name"] for each in listed], listed[-1]["measured"]["Set5"]) == (list(CATALOGUE), 31.88)
+    untried = [name for name in CATALOGUE if name.startswith(("hat", "swinir", "atd"))]
+    assert [line.split()[0] for line in lines[1:-1] if "(untried)" in line] == untried
+    assert [each["name"] for each in listed if not each["downloaded_by_us"]] == untried
+    assert "Philip Hofmann" in lines[1 + list(CATALOGUE).index("atd-x4-real")]
 
 
 def test_one_grey_channel_is_scored_as_it_is_and_colour_on_luma(tmp_path):

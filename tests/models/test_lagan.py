@@ -5,7 +5,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import attnlayers as al
-from attnlayers.pretrained.hub import model_card
+from attnlayers.pretrained.card import model_card
 
 from ..helpers import FIXTURES, small
 

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 import attnlayers as al
 from attnlayers.fused.fuse import fused_view
 from attnlayers.layers import slots
-from attnlayers.pretrained.hub import model_card
+from attnlayers.pretrained.card import model_card
 from attnlayers.pretrained.official import export_official
 
 from ..helpers import FIXTURES, gradients, noise, operators_of, randomise, run, small, write

@@ -1,6 +1,7 @@
 """Downloading and publishing, with the real clients and a server on loopback."""
 
 import hashlib
+import re
 import socket
 from dataclasses import replace
 
@@ -12,18 +13,13 @@ import attnlayers as al
 from attnlayers.pretrained.catalogue import CATALOGUE
 from attnlayers.pretrained.official import export_official
 from attnlayers.pretrained.sources import HubModel, WebFile
+from attnlayers.storage import sha256
 
 from ..helpers import run, small
 from ..models.own import Net
-from .hub_server import COMMIT, serving
+from .hub_server import COMMIT
 
 HAT_S = "jaideepsingh/upscale_models/HAT/HAT-S_SRx4.pth"
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with serving(tmp_path, monkeypatch) as server:
-        yield server
 
 
 @pytest.fixture(params=["hub", "web"])
@@ -59,6 +55,37 @@ def test_a_failed_download_is_one_line(mirror):
     mirror.files.clear()
     with pytest.raises(OSError, match=r"^cannot download .*HAT-S_SRx4\.pth.*\Z"):
         al.from_pretrained("hat-s-x4")
+
+
+def test_offline_mode_asks_no_server_and_uses_the_cache(mirror, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(OSError, match="cannot download"):
+        al.from_pretrained("hat-s-x4")
+    assert mirror.requests == []
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        assert al.from_pretrained("hat-s-x4").scale == 4
+
+
+def test_a_file_from_google_drive_is_asked_for_checked_and_never_deleted(hub, tmp_path, monkeypatch):
+    path = tmp_path / "torch/hub/attnlayers/atd-x4.pth"
+    with pytest.raises(FileNotFoundError, match=rf"drive\.google\.com/file/d/1J9kR9.* {re.escape(str(path))}$"):
+        al.from_pretrained("atd-x4")
+    export_official(small("atd-x4"), path)
+    with pytest.raises(ValueError, match="wrong SHA-256"):
+        al.from_pretrained("atd-x4")
+    monkeypatch.setitem(CATALOGUE, "atd-x4", replace(CATALOGUE["atd-x4"], sha256=sha256(path)))
+    assert al.from_pretrained("atd-x4", al.ATD).scale == 4
+
+
+def test_only_a_hub_id_takes_a_revision(hub, tmp_path):
+    al.push_to_hub(small("mlaan-x2"), "me/net")
+    al.from_pretrained("me/net", revision="older")
+    assert "/me/net/resolve/older/config.json" in hub.requests
+    al.save_pretrained(small("mlaan-x2"), tmp_path / "saved")
+    for source in ("mlaan-x4", tmp_path / "saved", str(tmp_path / "saved/model.safetensors")):
+        with pytest.raises(ValueError, match="only a Hub id takes a revision"):
+            al.from_pretrained(source, revision="older")
 
 
 def test_a_silent_server_is_given_up(hub, tmp_path, monkeypatch):
@@ -100,6 +127,13 @@ def test_an_authors_card_is_kept_and_private_means_private(hub):
     assert run("publish", "me/old", "me/new", "--private").code == 0
     assert run("publish", "me/old", "me/unasked").code == run("publish", "me/old", "me/open", "--public").code == 0
     assert [hub.private[f"me/{name}"] for name in ("new", "unasked", "open")] == [True, True, False]
+
+
+@pytest.mark.parametrize(("model", "target"), [("mlaan-x2", "me/mlaan-x4"), ("bundled", "me")])
+def test_a_private_repository_is_not_reported_as_public(hub, model, target):
+    hub.private["me/mlaan-x4"] = True
+    result = run("publish", model, target, "--public")
+    assert (result.code, result.out, "exists and is private" in result.err, hub.files) == (1, "", True, {})
 
 
 def test_weights_on_the_hub_are_replaced_only_when_asked(hub):

@@ -1,15 +1,18 @@
 import json
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import attnlayers as al
-from attnlayers.pretrained.catalogue import CATALOGUE
+from attnlayers.pretrained.catalogue import CATALOGUE, LICENCES
+from attnlayers.training.recipe import load_recipe
 
 from ..helpers import FIXTURES, randomise, small
 
@@ -116,7 +119,7 @@ def test_a_truncated_file_is_named(folder, name, cause, cut):
     [
         ("mlan-x4", "did you mean 'mlaan-x4'"),
         ("MLAAN_X4", "did you mean 'mlaan-x4'"),
-        ("atd-x4", "no weights are published"),
+        ("atd-x2", "no weights are published"),
         ("missing.pth", "no such file"),
     ],
 )
@@ -132,13 +135,20 @@ def test_the_bundled_weights_are_small_load_as_float32_and_have_a_current_card(n
     assert (folder / "model.safetensors").stat().st_size < 2_000_000
     assert {p.dtype for p in model.parameters()} == {torch.float32}
     assert model.settings == al.create_model(name.removesuffix("-real"), device="meta").settings
-    card = (folder / "README.md").read_text("utf-8")
-    assert all(f"| {each} | {score:.2f} |" in card for each, score in entry.measured.items())
+    card = ModelCard.load(folder / "README.md")
+    assert all(f"| {each} | {score:.2f} |" in card.text for each, score in entry.measured.items())
+    assert {x.dataset_name: x.metric_value for x in card.data.eval_results if x.metric_type == "psnr"} == entry.measured
+    assert (card.data.license, "DIV2K" in card.text) == ("cc-by-sa-4.0", bool(entry.teacher_terms))
+    recipe = load_recipe(re.search(r"attnlayers train (\S+)", card.text)[1])
+    assert (recipe.model, recipe.init, "init=" in card.text) == (name.removesuffix("-real"), None, False)
+    assert bool(recipe.teacher) == bool(entry.teacher_terms)
 
 
 @pytest.mark.parametrize("name", al.list_models(pretrained=True))
 def test_the_catalogue_states_each_models_size(name):
-    model = al.create_model(name.removesuffix("-real"), device="meta")
+    settings = {"upsampler": "nearest+conv"} if name == "swinir-x4-real" else {}
+    model = al.create_model(name.removesuffix("-real"), **settings, device="meta")
+    assert CATALOGUE[name].licence in LICENCES
     assert (CATALOGUE[name].scale, CATALOGUE[name].parameters) == (
         model.scale,
         sum(p.numel() for p in model.parameters()),

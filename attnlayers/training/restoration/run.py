@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...devices import synchronise
 from ...fused.fuse import fused_view
-from ...models.image_model import set_degradation
+from ...models.image_model import add_ancestors, ancestors_of, set_degradation
 from ...pretrained.saved import empty_model, fill
 from ...wording import counted
 from ..checkpoint import CHECKPOINT, CURVE, Record, ValidationPoint
@@ -87,6 +87,8 @@ class RestorationRun(Run[RestorationRecipe]):
         recipe = self.recipe = self.record.recipe = data.recipe
         self.validation, self.metrics, say = data.validation, own.metrics, self.reporter.say
         set_degradation(trainee.average, data.degradation)
+        add_ancestors(trainee.average, self.record.ancestors)
+        self.record.ancestors = ancestors_of(trainee.average)
         losses = Losses(recipe, own.loss, data.target_channels, self.accelerator, self.device)
         dtype = training_dtype(recipe, self.device, say)
         optimizers = Optimizers(trainee, losses.parameters, recipe.optimizer, dtype, own.optimizer)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ....fused.stock import stock_class
 from ....models.adapter import as_image_model
-from ....models.image_model import degradation_of, set_degradation
+from ....models.image_model import add_ancestors, ancestors_of, degradation_of, set_degradation
 from ....models.registry import architecture_of, create_model, settings_of
 from ....modules import copy_of
 from ....pretrained.loading import from_pretrained
@@ -88,6 +88,7 @@ def starting_model(recipe: RestorationRecipe, say: Callable[[str], object]) -> n
             fitting |= resampled
     model.load_state_dict(fitting, strict=False)
     set_degradation(model, degradation_of(source))
+    add_ancestors(model, ancestors_of(source))
     say(f"Starting from {recipe.init}; new tensors: {', '.join(key for key in own if key not in fitting) or 'none'}")
     return model
 

@@ -10,7 +10,7 @@ from accelerate.utils import broadcast_object_list
 from .....analysis.scoring import Reference
 from .....imaging.pixels import EIGHT_BITS, to_float, with_channels
 from .....models.adapter import as_image_model
-from .....models.image_model import ImageModel, degradation_of
+from .....models.image_model import ImageModel, ancestors_of, degradation_of
 from .....pretrained.loading import from_pretrained
 from .....wording import counted
 from ....degradation_schemas import RealMix
@@ -48,6 +48,7 @@ class FolderSource:
         self.labels = None
         if teacher is not None:
             self.labels = Labels(teacher, self.network.in_chans, self.recipe, self.images, run.out / LABELS)
+            run.record.ancestors += ancestors_of(teacher)
 
     def fingerprint(self) -> str:
         return self.images.fingerprint() + (self.labels.fingerprint if self.labels else "")
