@@ -1,4 +1,6 @@
-"""Compile, for GPUs that need not be here, each kernel that real layers launch. Prints their shared memory.
+"""Compile, for GPUs that need not be here, each kernel that real layers launch.
+
+It prints each kernel's shared memory, and how many of its loads fetch a single half-precision number.
 
 It is a program of its own because Triton cannot both interpret and compile in one process. A stand-in for
 the driver names the target, so that arguments are specialised exactly as in a real launch.
@@ -28,7 +30,7 @@ LAYERS = [
 def compile_for(launch, architecture, kernel, programs, *arguments, splits=1):
     compiled = kernel.warmup(*arguments, *launch.arguments, **launch.constants, grid=(programs,))
     assert compiled.asm["cubin"]
-    print(kernel.__name__, architecture, compiled.metadata.shared)
+    print(kernel.__name__, architecture, compiled.metadata.shared, compiled.asm["ptx"].count("ld.global.b16"))
 
 
 def main():

@@ -84,6 +84,7 @@ def test_every_kernel_compiles_for_sm80_and_sm90_at_the_real_shapes():
     )
     assert done.returncode == 0, done.stderr
     rows = [line.split() for line in done.stdout.splitlines()]
-    assert {row[0] for row in rows} == {"forward", "backward_queries", "backward_keys", "backward_table"}
+    assert {row[0] for row in rows} == {"forward", "backward_maps", "backward_table"}
     assert {row[1] for row in rows} == {"80", "90"}
-    assert all(int(shared) <= 99 * 1024 for _, _, shared in rows)  # the least of any GPU from sm_80 on
+    assert all(int(shared) <= 99 * 1024 for _, _, shared, _ in rows)  # the least of any GPU from sm_80 on
+    assert {narrow_loads for *_, narrow_loads in rows} == {"0"}

@@ -1,9 +1,10 @@
 # mypy: ignore-errors
 # Triton reads annotations as part of its own language, so only the compile-time arguments carry one.
-"""Neighbourhood attention, forward and backward, reading q, k and v in place from channels-last maps.
+"""Neighbourhood attention, forward and backward, on channels-last maps.
 
 A *group* is one tile of one sample, a *slot* is a place among a group's queries or keys, and a *token* is a pixel of
 the whole batch. Categories are treated as tiles of a 1 x (H W) map, whose tokens are looked up through ``order``.
+Scores are kept in base 2, because that is the GPU's own exponential.
 
 Tuples are unpacked by name where they are used: ``geometry`` in `_locate`, and its result in `_scores`.
 """
@@ -13,15 +14,8 @@ import math
 import triton
 import triton.language as tl
 
-WIDEST_LOAD = 16  # bytes
-
-
-def alignment(head_bytes):
-    """Return the number that the address of every head must be a multiple of."""
-    return math.gcd(head_bytes, WIDEST_LOAD)
-
-
-_alignment = triton.constexpr_function(alignment)
+ALIGNMENT = tl.constexpr(16)  # the bytes of the widest load. The caller starts every head at a multiple of it
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -58,9 +52,7 @@ def _cells(pointer, located, stride, head, D: tl.constexpr, BLOCK_D: tl.constexp
     """Return the addresses of one head's channels at the located tokens, and the mask of those that exist."""
     tokens, in_map, _exists, _rows, _columns = located
     channels = tl.arange(0, BLOCK_D)
-    # The caller aligns every head. Knowing that, the compiler loads several channels at once.
-    head_bytes: tl.constexpr = D * pointer.dtype.element_ty.primitive_bitwidth // 8
-    starts = tl.multiple_of(pointer + tokens * stride + head * D, _alignment(head_bytes))
+    starts = tl.multiple_of(pointer + tokens * stride + head * D, ALIGNMENT)
     return starts[:, None] + channels[None, :], in_map[:, None] & (channels[None, :] < D)
 
 
@@ -94,10 +86,10 @@ def _table_cells(geometry, head, query, key):
 def _scores(q, k, table, geometry, head, query, key, scale, ZERO_KEYS: tl.constexpr):
     """Return a block of scores. With ``ZERO_KEYS``, keys beyond the map are zero but still take part."""
     _tokens, in_map, exists, _rows, _columns = key
-    scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * _LOG2_E)
     if table is not None:
         offsets, mask = _table_cells(geometry, head, query, key)
-        scores += tl.load(table + offsets, mask=mask, other=0.0)
+        scores += tl.load(table + offsets, mask=mask, other=0.0) * _LOG2_E
     return tl.where((exists if ZERO_KEYS else in_map)[None, :], scores, -float("inf"))
 
 
@@ -121,7 +113,7 @@ def forward(
         v = _load(V, key, v_stride, head, D, BLOCK_D)
         scores = _scores(q, k, table, geometry, head, query, key, scale, ZERO_KEYS)
         higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
         total = total * fade + tl.sum(weights, 1)
         result = result * fade[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
         peak = higher
@@ -129,7 +121,7 @@ def forward(
     cells, mask = _cells(out, query, heads * D, head, D, BLOCK_D)
     tl.store(cells, result / total[:, None], mask=mask)
     lse_cells, in_map = _query_cells(lse, query, heads, head)
-    tl.store(lse_cells, peak + tl.log(total), mask=in_map)
+    tl.store(lse_cells, peak + tl.log2(total), mask=in_map)
 
 
 @triton.jit
@@ -148,47 +140,33 @@ def _recompute(
     delta_cells, in_map = _query_cells(delta, query, heads, head)
     normaliser = tl.load(lse_cells, mask=in_map, other=1e30)  # so that queries beyond the map get weights of 0
     mean = tl.load(delta_cells, mask=in_map, other=0.0)
-    weights = tl.exp(_scores(q, k, table, geometry, head, query, key, scale, ZERO_KEYS) - normaliser[:, None])
+    weights = tl.exp2(_scores(q, k, table, geometry, head, query, key, scale, ZERO_KEYS) - normaliser[:, None])
     return q, k, do, weights, weights * (tl.dot(do, tl.trans(v), input_precision="ieee") - mean[:, None])
 
 
 @triton.jit
-def backward_queries(
-    tensors, table, order, dq, geometry, strides, heads, scale,
+def backward_maps(
+    tensors, table, order, dq, dk, dv, geometry, strides, heads, scale,
     ZERO_KEYS: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Each program computes the gradient of one block of one group's queries in one head."""
-    blocks, head = tl.cdiv(_slot_count(geometry, False), BLOCK), tl.program_id(1)
-    group, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    query = _locate(geometry, order, group, block * BLOCK + tl.arange(0, BLOCK), False)
-    result = tl.zeros([BLOCK, BLOCK_D], tl.float32)
-    for start in range(0, _slot_count(geometry, True), BLOCK):
-        key = _locate(geometry, order, group, start + tl.arange(0, BLOCK), True)
-        _q, k, _do, _weights, dscores = _recompute(
-            tensors, table, geometry, strides, heads, scale, head, query, key, ZERO_KEYS, D, BLOCK_D
-        )
-        result += tl.dot(dscores.to(k.dtype), k, input_precision="ieee")
-    cells, mask = _cells(dq, query, heads * D, head, D, BLOCK_D)
-    tl.store(cells, result * scale, mask=mask)
+    """Each program computes the gradients of one block of one group's keys and values in one head.
 
-
-@triton.jit
-def backward_keys(
-    tensors, table, order, dk, dv, geometry, strides, heads, scale,
-    ZERO_KEYS: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """Each program computes the gradients of one block of one group's keys and values in one head."""
+    It also adds these keys' share to the gradient of every query, so that the queries need no pass of their own.
+    """
     blocks, head = tl.cdiv(_slot_count(geometry, True), BLOCK), tl.program_id(1)
     group, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     key = _locate(geometry, order, group, block * BLOCK + tl.arange(0, BLOCK), True)
     of_keys, of_values = tl.zeros([BLOCK, BLOCK_D], tl.float32), tl.zeros([BLOCK, BLOCK_D], tl.float32)
     for start in range(0, _slot_count(geometry, False), BLOCK):
         query = _locate(geometry, order, group, start + tl.arange(0, BLOCK), False)
-        q, _k, do, weights, dscores = _recompute(
+        q, k, do, weights, dscores = _recompute(
             tensors, table, geometry, strides, heads, scale, head, query, key, ZERO_KEYS, D, BLOCK_D
         )
         of_keys += tl.dot(tl.trans(dscores.to(q.dtype)), q, input_precision="ieee")
         of_values += tl.dot(tl.trans(weights.to(do.dtype)), do, input_precision="ieee")
+        query_cells, query_mask = _cells(dq, query, heads * D, head, D, BLOCK_D)
+        of_queries = tl.dot(dscores.to(k.dtype), k, input_precision="ieee")
+        tl.atomic_add(query_cells, of_queries * scale, mask=query_mask, sem="relaxed")
     key_cells, mask = _cells(dk, key, heads * D, head, D, BLOCK_D)
     value_cells, mask = _cells(dv, key, heads * D, head, D, BLOCK_D)
     if ZERO_KEYS or order is not None:  # a token can be a key more than once

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from triton import cdiv, next_power_of_2
@@ -61,7 +62,9 @@ def attention(
     mask: None,
 ) -> Tensor:
     """Compute `ops.attention` with the Triton kernels."""
-    height, width = q.shape[1:3]
+    _, height, width, _, depth = q.shape
+    if padding := -depth % (kernels.ALIGNMENT.value // q.dtype.itemsize):  # so that every head takes the widest loads
+        q, k, v = (F.pad(x, (0, padding)) for x in (q, k, v))
     order = None
     if isinstance(neighbourhood, Categories):
         order = neighbourhood.order()
@@ -73,11 +76,11 @@ def attention(
         geometry = [height, width, tall, wide, -(-neighbourhood.top % tall), -(-neighbourhood.left % wide), 0]
     by_head = None if table is None else table.float().T.contiguous()
     out, _ = _forward(q, k, v, by_head, order, geometry, isinstance(neighbourhood, Overlapping), scale)
-    return differentiable_twice(out, q, k, v, neighbourhood, table, scale, mask)
+    return differentiable_twice(out, q, k, v, neighbourhood, table, scale, mask)[..., :depth]
 
 
 class _Launch:
-    """What all four kernels are told about one call."""
+    """What all three kernels are told about one call."""
 
     def __init__(self, maps: tuple[Tensor, ...], geometry: list[int], zero_keys: bool, scale: float) -> None:
         self.maps = tuple(map(_by_token, maps))
@@ -93,9 +96,9 @@ class _Launch:
         # or every size of image would be compiled anew.
         sides = (side if side == length else _constant(side) for side, length in ((tall, height), (wide, width)))
         grid = (height, width, *sides, top, left, _constant(reach), down, across)
-        self.arguments = (grid, tuple(x.stride(0) for x in self.maps), self.heads, scale)
+        self.arguments = (grid, tuple(_constant(x.stride(0)) for x in self.maps), _constant(self.heads), scale)
         # One stage is faster than two in the backward pass. With two, Triton 3.6 also miscompiles an index of
-        # backward_keys for float32 windows of 12, which then reads out of bounds.
+        # the keys' gradient for float32 windows of 12, which then reads out of bounds.
         self.constants = {"ZERO_KEYS": zero_keys, "D": depth, "BLOCK_D": block_d, "BLOCK": block, "num_stages": 1}
 
     def __call__(self, kernel: Any, programs: int, *arguments: Any, splits: int = 1) -> None:
@@ -106,8 +109,7 @@ class _Launch:
 
 def _by_token(x: Tensor) -> Tensor:
     """Return (tokens, channels) with aligned heads. For a slice of a channels-last map's heads, this is a view."""
-    alignment = kernels.alignment(x.shape[-1] * x.itemsize)
-    x = x.flatten(3).flatten(0, 2)
+    x, alignment = x.flatten(3).flatten(0, 2), kernels.ALIGNMENT.value
     is_aligned = x.data_ptr() % alignment == 0 and x.stride(0) * x.itemsize % alignment == 0
     return x if is_aligned and x.stride(1) == 1 else x.clone(memory_format=torch.contiguous_format)
 
@@ -145,15 +147,14 @@ def _backward(
     launch = _Launch((q, k, v), geometry, zero_keys, scale)
     delta = (dout.float() * out).sum(-1).contiguous()
     inputs = ((*launch.maps, _by_token(dout).contiguous(), lse, delta), table, order)
-    dq, dk, dv, dtable = _empty_gradients(dout, out, lse, q, k, v, table)
-    if zero_keys or order is not None:  # summed by atomics
-        dk, dv = (torch.zeros_like(dq, dtype=torch.float32) for _ in range(2))
-    launch(kernels.backward_queries, launch.groups * launch.query_blocks, *inputs, dq)
-    launch(kernels.backward_keys, launch.groups * launch.key_blocks, *inputs, dk, dv)
+    dq, dtable = torch.zeros_like(out, dtype=torch.float32), lse.new_zeros(0 if table is None else table.shape)
+    has_repeated_keys = zero_keys or order is not None  # their gradients are then atomic sums, like the queries'
+    dk, dv = (torch.zeros_like(dq) if has_repeated_keys else torch.empty_like(out) for _ in range(2))
+    launch(kernels.backward_maps, launch.groups * launch.key_blocks, *inputs, dq, dk, dv)
     if table is not None:
         blocks, splits = launch.query_blocks * launch.key_blocks, min(launch.groups, _TABLE_SPLITS)
         launch(kernels.backward_table, blocks, *inputs, dtable, launch.groups, splits=splits)
-    return dq, dk.to(q.dtype), dv.to(q.dtype), dtable
+    return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype), dtable
 
 
 @_forward.register_fake
