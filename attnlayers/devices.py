@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from torch import Tensor
 
 CPU = torch.device("cpu")
 DEVICE_VARIABLE = "ATTNLAYERS_DEVICE"
+_AMD_WITHOUT_BF16 = ("gfx900", "gfx906", "gfx10")  # Vega, and the RX 5000 and 6000
 
 
 def preferred_device(name: str | torch.device) -> str | torch.device:
@@ -24,19 +26,36 @@ def preferred_device(name: str | torch.device) -> str | torch.device:
 
 
 def resolve_device(name: str | torch.device = "auto") -> torch.device:
-    """Return the device of this name, or raise a ValueError if it cannot be used."""
-    name = preferred_device(name)
+    """Return the device of this name, or raise a ValueError if it cannot be used.
+
+    If ``"auto"`` finds a GPU that cannot run a kernel, such as one that this PyTorch is not built for, it warns and
+    returns the CPU.
+    """
+    preferred = preferred_device(name)
     try:
-        probe = torch.ones(1, device=name)
+        probe = torch.ones(1, device=preferred)
         probe.item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"cannot use the device {str(name)!r}: {str(error).splitlines()[0]}") from None
+        problem = f"cannot use the device {str(preferred)!r}: {str(error).splitlines()[0]}"
+        if name != "auto" or os.environ.get(DEVICE_VARIABLE):
+            raise ValueError(problem) from None
+        warnings.warn(f"Using the CPU, because torch {torch.__version__} {problem}", stacklevel=2)
+        return CPU
     return probe.device
 
 
-def has_tensor_cores(device: torch.device) -> bool:
-    """Whether the device is an NVIDIA GPU that computes in bfloat16 and TF32: Ampere or later."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+def has_fast_bf16(device: torch.device) -> bool:
+    """Whether the device is a GPU that computes in bfloat16. PyTorch's `is_bf16_supported` says so of all of AMD's."""
+    if device.type != "cuda":
+        return False
+    if torch.version.hip:
+        return not torch.cuda.get_device_properties(device).gcnArchName.startswith(_AMD_WITHOUT_BF16)
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def has_tf32(device: torch.device) -> bool:
+    """Whether the device is an NVIDIA GPU from Ampere on."""
+    return has_fast_bf16(device) and not torch.version.hip
 
 
 def has_own_memory(device: torch.device) -> bool:

@@ -2,7 +2,9 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from ..acceleration import Say, Sides, compiled_for_job
 from ..devices import float32_precision
 from ..fused.fuse import fused_view
 from ..imaging.bands import header_for
@@ -97,6 +100,22 @@ def checked_set(folder: Path, scale: int, protocol: Protocol, inputs: Path | Non
         advice = "add --noise or --jpeg, or name the degraded ones with --inputs"
         raise ValueError(f"{folder}: at scale 1 each image would be its own input; {advice}")
     return found
+
+
+def compiled_for_sets(
+    network: ImageModel | None, sets: list[ImageSet], protocol: Protocol, wanted: bool | None, say: Say
+) -> AbstractContextManager:
+    """Inside the block, the main size of these sets' inputs runs compiled. See `compiled_for_job`."""
+    if network is None:
+        return nullcontext()
+    inputs, scale = Counter[Sides](), network.scale
+    for header in (header_for(original, network.in_chans) for found in sets for original in found.supplied):
+        inputs[header.height // scale, header.width // scale] += 8 if protocol.ensemble else 1
+
+    def trial(sides: Sides) -> None:
+        protocol.restore(network, torch.rand(network.in_chans, *sides, dtype=torch.float64), scale)
+
+    return compiled_for_job(network, inputs, wanted, trial, say)
 
 
 def score_set(

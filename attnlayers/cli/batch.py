@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -34,6 +34,7 @@ class Options(NamedTuple):
     keep_location: bool
     range: float | None
     channels: int  # of every model that the run may choose
+    compile: bool | None
 
 
 class Choice(NamedTuple):
@@ -84,9 +85,17 @@ class UpscaleRun:
         for folder in {output.parent for output in self.plan.outputs.values()}:
             remove_abandoned_partials(folder)
         jobs = {source: job for source in self.plan.outputs if (job := self._job(source, choose))}
-        for name, upscaler in {job.choice.name: job.choice.upscaler for job in jobs.values()}.items():
-            precisions = {upscaler.precision_for(job.header.dtype) for job in jobs.values() if job.choice.name == name}
-            self.say(f"{name} on {upscaler.device} in {' and '.join(sorted(precisions))}")
+        with ExitStack() as stack:
+            for choice in dict.fromkeys(job.choice for job in jobs.values()):
+                upscaler, headers = choice.upscaler, [job.header for job in jobs.values() if job.choice == choice]
+                precisions = sorted({upscaler.precision_for(header.dtype) for header in headers})
+                self.say(f"{choice.name} on {upscaler.device} in {' and '.join(precisions)}")
+                stack.enter_context(upscaler.compiled_for(headers, self.options.compile, self.say))
+            self._upscale_all(jobs)
+        self._summarise()
+        return not self._errors()
+
+    def _upscale_all(self, jobs: dict[Path, Job]) -> None:
         with progress_bar(console(quiet=True) if self.quiet else self.console) as bar, ThreadPoolExecutor(1) as encoder:
             task, done = bar.add_task("", total=sum(job.header.nbytes for job in jobs.values())), 0
 
@@ -99,8 +108,6 @@ class UpscaleRun:
                 done += job.header.nbytes
             if self.saving is not None:
                 self.saving.result()
-        self._summarise()
-        return not self._errors()
 
     def as_json(self) -> str:
         files = [asdict(outcome) for outcome in self.outcomes.values()]

@@ -13,7 +13,20 @@ from typer import Argument, Option
 from ..checks import check_int
 from ..pretrained.catalogue import published_psnr
 from ..terminal import console, plain, print_table, progress_bar
-from .options import MODEL_HELP, AsJson, Device, Ensemble, Jpeg, Noise, Range, Rgb, load_image_model
+from .options import (
+    MODEL_HELP,
+    AsJson,
+    Backend,
+    Compile,
+    Device,
+    Ensemble,
+    Jpeg,
+    Noise,
+    Range,
+    Rgb,
+    load_image_model,
+    warn,
+)
 
 if TYPE_CHECKING:
     from ..analysis.protocol import Protocol
@@ -37,16 +50,20 @@ def evaluate(
     value_range: Range = None,
     as_json: AsJson = False,
     device: Device = "auto",
+    backend: Backend = "auto",
+    compile: Compile = None,
 ) -> None:
     """Score a model by PSNR and SSIM, as the papers do."""
+    from ..acceleration import chosen_backend
     from ..analysis.protocol import Protocol
 
     protocol = Protocol(rgb, noise, jpeg, ensemble, value_range)
     network = None if model == "bicubic" else load_image_model(model, device, scale)
     scale = protocol.scale_of(network, scale)
-    results = score_sets(network, scale, folders, inputs, protocol)
+    with chosen_backend(backend):
+        results = score_sets(network, scale, folders, inputs, protocol, compile)
     for note in (note for _, scores in results for note in scores.notes):
-        console().print(plain(note))
+        warn(note)
     made = protocol.made_by(scale).replace("MATLAB's", "MATLAB")
     sets = []
     for found, scores in results:
@@ -106,15 +123,20 @@ def score(
 
 
 def score_sets(
-    network: "ImageModel | None", scale: int, folders: list[Path], inputs: list[Path] | None, protocol: "Protocol"
+    network: "ImageModel | None",
+    scale: int,
+    folders: list[Path],
+    inputs: list[Path] | None,
+    protocol: "Protocol",
+    compile: bool | None = False,
 ) -> "list[tuple[ImageSet, Scores]]":
     """Check every set, and then score each under a progress bar."""
-    from ..analysis.evaluation import checked_set, score_set
+    from ..analysis.evaluation import checked_set, compiled_for_sets, score_set
 
     if inputs and len(inputs) != len(folders):
         raise ValueError(f"give --inputs once for each of the {len(folders)} folders, not {len(inputs)} times")
     sets = [checked_set(folder, scale, protocol, inputs[n] if inputs else None) for n, folder in enumerate(folders)]
-    with progress_bar(console()) as bar:
+    with compiled_for_sets(network, sets, protocol, compile, warn), progress_bar(console()) as bar:
         tasks = (bar.add_task(plain(found.folder), total=len(found.supplied)) for found in sets)
         return [
             (found, score_set(network, found, scale, protocol, advance=partial(bar.advance, task)))

@@ -15,15 +15,18 @@ def info() -> None:
     """Show the version, the backend and instruction set in use, and why the others are not."""
     import torch
 
+    from ..devices import resolve_device
     from ..ops.backends import triton
     from ..ops.backends.native import library
 
     print(_summary())
-    print(
-        f"torch {torch.__version__}, CPU threads: {torch.get_num_threads()}, CUDA GPUs: {torch.cuda.device_count()}\n"
-    )
+    print(f"torch {torch.__version__}, CPU threads: {torch.get_num_threads()}, CUDA GPUs: {torch.cuda.device_count()}")
+    print(f"The commands use the device {resolve_device()}.")
+    if torch.accelerator.current_accelerator() is None:
+        print("This build of torch has no GPU support. To use a GPU, see https://pytorch.org/get-started/locally/")
+    print()
     no_native, no_gpu = library.unavailable(), None if torch.cuda.is_available() else "it needs a CUDA GPU"
-    no_triton = no_gpu or triton.unavailable() or "it runs only when forced with attention_backend"
+    no_triton = no_gpu or triton.unavailable() or "it runs only when forced, as by --backend triton"
     backends = [
         ["native", f"not used: {no_native}" if no_native else "in use on the CPU, for float32 and bfloat16"],
         ["sdpa", "in use for softmax attention wherever native is not"],

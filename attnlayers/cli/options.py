@@ -3,9 +3,11 @@
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 from typer import Argument, Option
+
+from ..terminal import console, plain
 
 if TYPE_CHECKING:
     from torch import nn
@@ -15,6 +17,12 @@ if TYPE_CHECKING:
 
 MODEL_HELP = "A catalogue name, a Hub id, a saved model's folder, or a checkpoint file."
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1 or mps. auto takes a GPU if there is one.")]
+Backend = Annotated[
+    Literal["auto", "native", "sdpa", "triton", "reference"], Option(help="Force this backend of the attention.")
+]
+Compile = Annotated[
+    bool | None, Option("--compile/--no-compile", help="Compile the blocks. Left out, only for a long job on a GPU.")
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing outputs.")]
 Range = Annotated[float | None, Option("--range", help="The sample value that stands for 1, as 4095 for 12 bits.")]
 Ensemble = Annotated[bool, Option("--ensemble", help="Average 8 flips and rotations; 8x slower.")]
@@ -25,6 +33,10 @@ Models = Annotated[list[str], Argument(metavar="MODEL...", help=f"{MODEL_HELP} O
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 AnyModel = TypeVar("AnyModel", bound="ModelWithSettings")
+
+
+def warn(text: str) -> None:
+    console().print(plain(text))
 
 
 def load_image_model(name: str, device: str, scale: int | None = None) -> "ImageModel":

@@ -7,8 +7,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
 
-from ..terminal import console, plain
-from .options import MODEL_HELP, AsJson, Device, Ensemble, Overwrite, Range, load_image_model
+from .options import MODEL_HELP, AsJson, Backend, Compile, Device, Ensemble, Overwrite, Range, load_image_model, warn
 
 DEFAULTS = {2: "mlaan-x2-real", 4: "mlaan-x4-real"}  # by scale
 _UNITS = {"m": 10**6, "g": 10**9, "t": 10**12, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -39,8 +38,10 @@ def upscale(
     memory: Annotated[str | None, Option(help="The most that the whole process may take, as in 3GB.")] = None,
     device: Device = "auto",
     precision: Annotated[
-        Literal["auto", "float32", "bf16"], Option(help="auto is bf16 for 8-bit images where that is faster.")
+        Literal["auto", "float32", "bf16", "fp16"], Option(help="auto is bf16 for 8-bit images where that is faster.")
     ] = "auto",
+    backend: Backend = "auto",
+    compile: Compile = None,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only errors, and what a result lacks.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -53,6 +54,7 @@ def upscale(
     import psutil
     import pyvips
 
+    from ..acceleration import chosen_backend
     from ..imaging.pixels import check_range
     from ..imaging.reading import Header
     from ..imaging.upscaling.file_to_file import Size
@@ -78,17 +80,14 @@ def upscale(
         return load(model or default_name(size.factor(header, max(DEFAULTS))))
 
     channels = load(model or default_name(scale or max(DEFAULTS))).upscaler.model.in_chans
-    options = Options(size, overwrite, compare, keep_location, value_range, channels)
+    options = Options(size, overwrite, compare, keep_location, value_range, channels, compile)
     run = UpscaleRun(plan_outputs(sources, output, file_format, channels), options, quiet)
-    succeeded = run.run(choose)
+    with chosen_backend(backend):
+        succeeded = run.run(choose)
     if as_json:
         print(run.as_json())
     if not succeeded:
         raise Exit(1)
-
-
-def warn(text: str) -> None:
-    console().print(plain(text))
 
 
 def parse_bytes(text: str) -> int:

@@ -23,6 +23,10 @@ _forced: str | None = None
 _observed: "list[Call] | None" = None
 
 
+class BackendError(RuntimeError, ValueError):
+    """A forced backend cannot run. That is the user's choice, so the command line prints it as one line."""
+
+
 class Backend(NamedTuple):
     """One way to compute an operation. Both functions take the operation's arguments."""
 
@@ -105,4 +109,4 @@ def attention_backend(name: Literal["native", "triton", "sdpa", "eager", "refere
 
 def _refuse(name: str, reason: str | None) -> None:
     if reason is not None:
-        raise RuntimeError(f"the {name} backend cannot run: {reason}")
+        raise BackendError(f"the {name} backend cannot run: {reason}")

@@ -61,7 +61,7 @@ def _start_processes(device_name: str | torch.device) -> tuple[Accelerator, torc
         cpu=is_launched and name == "cpu",
         kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(hours=6))],  # the others wait while one checks images
     )
-    return accelerator, accelerator.device if is_launched and name == "cuda" else resolve_device(name)
+    return accelerator, resolve_device(accelerator.device if is_launched and name == "cuda" else device_name)
 
 
 def _leave_group() -> None:

@@ -12,7 +12,8 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
-from ..devices import float32_precision, has_tensor_cores
+from ..acceleration import HALF_PRECISIONS
+from ..devices import float32_precision, has_tf32
 from ..imaging.items import seed_item
 from ..pretrained.saved import WEIGHTS
 from ..storage import remove_partials
@@ -203,10 +204,11 @@ def seed_step(*key: int) -> None:
 
 def training_precision(device: torch.device) -> AbstractContextManager:
     """A training step uses TF32 for its float32 products, on a GPU that has it."""
-    return float32_precision(tf32=True) if has_tensor_cores(device) else nullcontext()
+    return float32_precision(tf32=True) if has_tf32(device) else nullcontext()
 
 
 def describe_precision(dtype: torch.dtype, device: torch.device) -> str:
-    if dtype == torch.bfloat16:
-        return "bf16 and TF32" if has_tensor_cores(device) else "bf16"
-    return "float32 with TF32 products" if has_tensor_cores(device) else "float32"
+    for name, half in HALF_PRECISIONS.items():
+        if dtype == half:
+            return f"{name} and TF32" if has_tf32(device) else name
+    return "float32 with TF32 products" if has_tf32(device) else "float32"

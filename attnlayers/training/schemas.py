@@ -14,7 +14,7 @@ LossName = Literal["l1", "l2", "charbonnier", "fourier", "chroma", "perceptual",
 Loss = LossName | dict[LossName, Weight]
 IdleKeys = dict[str, tuple[str, str]]  # for each key that the run ignores: the key that decides so, and what it needs
 # These change only the rounding, so they may differ when a run is resumed.
-MACHINE_KEYS = ("precision", "compile", "checkpointing", "accumulate", "workers", "find_unused_parameters")
+MACHINE_KEYS = ("precision", "backend", "compile", "checkpointing", "accumulate", "workers", "find_unused_parameters")
 
 
 class Data(Table, frozen=True):
@@ -109,7 +109,8 @@ class RestorationRecipe(Table, frozen=True):
     seed: Seed = 0
     loss: Loss = "l1"
     ema: BelowOne = 0.999
-    precision: Literal["auto", "float32", "bf16"] = "auto"
+    precision: Literal["auto", "float32", "bf16", "fp16"] = "auto"
+    backend: Literal["auto", "native", "sdpa", "triton", "reference"] = "auto"
     compile: bool | Literal["auto", "cuda-graphs"] = "auto"
     checkpointing: bool = False
     accumulate: Count = 1

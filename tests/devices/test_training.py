@@ -9,7 +9,6 @@ import pytest
 import torch
 from accelerate import Accelerator
 from torch import nn
-from torch._dynamo.testing import CompileCounter
 from torch.testing import assert_close
 
 import attnlayers as al
@@ -37,33 +36,18 @@ from .watching import Calls, Waits
 CUDA = torch.device("cuda")
 
 
-def learner_of(model, device=CPU, table=None, optimizer=None, **overrides):
+def learner_of(model, device=CPU, table=None, optimizer=None, dtype=torch.float32, **overrides):
     recipe = load_recipe("mlaan/x4", {"data.batch": 2, "data.patch": 8} | overrides)
     trainee, accelerator = Trainee(model, device), Accelerator()
     losses = Losses(recipe, table, 3, accelerator, device)
-    optimizers = Optimizers(trainee, losses.parameters, recipe.optimizer, torch.float32, optimizer)
-    learner = Learner(trainee, losses, optimizers, recipe, accelerator, torch.float32)
+    optimizers = Optimizers(trainee, losses.parameters, recipe.optimizer, dtype, optimizer)
+    learner = Learner(trainee, losses, optimizers, recipe, accelerator, dtype)
     learner.prepare(*(torch.rand(2, 3, side, side, device=device) for side in (8, 16)), print)
     return learner
 
 
 def step(learner, weights=None):
     return learner.step(torch.rand(2, 3, 8, 8), torch.rand(2, 3, 16, 16), weights or {"l1": 1}, 0, 1)
-
-
-@pytest.fixture
-def compiler(monkeypatch):
-    """A compiler that counts its graphs and their calls. Its graphs run eagerly."""
-    counter, calls = CompileCounter(), []
-
-    def backend(graph, inputs):
-        compiled = counter(graph, inputs)
-        return lambda *arguments: (calls.append(graph), compiled(*arguments))[1]
-
-    torch.compiler.reset()
-    monkeypatch.setattr(nn.Module, "compile", partialmethod(nn.Module.compile, backend=backend))
-    with al.attention_backend("sdpa"):
-        yield counter, calls
 
 
 @pytest.mark.parametrize(
@@ -174,7 +158,7 @@ def test_on_cuda_each_shipped_recipe_trains_in_bf16_and_compiled(name, monkeypat
     recipe, block = load_recipe(name), mock.Mock(spec=["compile"])
     monkeypatch.setattr(acceleration, "trains_natively", lambda block: False)
     assert acceleration.training_dtype(recipe, CUDA, pytest.fail) == torch.bfloat16
-    assert acceleration.compile_blocks([block], recipe, CUDA, lambda: None, print)
+    assert acceleration.compile_for_training([block], recipe, CUDA, lambda: None, print)
     block.compile.assert_called_once()
 
 
@@ -187,10 +171,12 @@ def test_what_the_hardware_cannot_do_is_said_and_left_out(monkeypatch):
     torch.compiler.reset()
     lines, block, x = [], al.ResidualBlock(4), torch.rand(1, 4, 3, 3)
     assert acceleration.training_dtype(load_recipe("hat/x2"), CUDA, lines.append) == torch.float32
-    assert not acceleration.compile_blocks([block], load_recipe("hat/x2"), CUDA, lambda: block(x), lines.append)
+    assert not acceleration.compile_for_training([block], load_recipe("hat/x2"), CUDA, lambda: block(x), lines.append)
     assert ("no fast bf16" in lines[0], "no C compiler" in lines[-1], block(x).shape) == (True, True, x.shape)
     with pytest.raises(ValueError, match=r"no C compiler.*compile=false"):
-        acceleration.compile_blocks([block], load_recipe("hat/x2", {"compile": True}), CPU, lambda: block(x), print)
+        acceleration.compile_for_training(
+            [block], load_recipe("hat/x2", {"compile": True}), CPU, lambda: block(x), print
+        )
 
 
 def test_the_compilers_trial_leaves_no_trace(images, tmp_path, compiler):
@@ -202,7 +188,7 @@ def test_the_compilers_trial_leaves_no_trace(images, tmp_path, compiler):
 
 
 def test_tf32_is_on_for_the_steps_alone_and_the_run_says_so(images, tmp_path, monkeypatch):
-    monkeypatch.setattr(runs, "has_tensor_cores", lambda device: True)
+    monkeypatch.setattr(runs, "has_tf32", lambda device: True)
     model, seen = small("mlaan-x2"), set()
     model.register_forward_hook(lambda net, *_: seen.add((net.training, torch.backends.cuda.matmul.allow_tf32)))
     al.train(TINY, images, tmp_path / "run", model=model)

@@ -1,5 +1,7 @@
 """What only a GPU can show: ``make test-gpu``. With ``ATTNLAYERS_TEST_GPU=cpu``, they are rehearsed on the CPU."""
 
+import copy
+import json
 import os
 from contextlib import contextmanager
 from functools import partial
@@ -9,6 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils import parameters_to_vector
+from torch.optim import SGD
 from torch.testing import assert_close
 
 import attnlayers as al
@@ -104,6 +108,39 @@ def test_a_folder_is_upscaled_as_on_the_cpu(images, tmp_path):
         assert np.abs(read(path).astype(int) - read(tmp_path / "actual" / path.name)).max() <= 1
 
 
+@every_backend
+@pytest.mark.parametrize("precision", ["float32", "fp16"])
+def test_compiled_upscaling_and_scoring_give_what_the_cpu_gives(backend, precision, images, tmp_path):
+    al.save_pretrained(small("hat-x2"), net := tmp_path / "net")
+    torch.compiler.reset()
+    ways = {"expected": ["--device=cpu"], "actual": [f"--device={DEVICE}", f"--backend={backend}"]}
+    ways["actual"] += [] if IS_REHEARSAL else ["--compile"]
+    scores = []
+    for (name, options), each in zip(ways.items(), ("float32", precision), strict=True):
+        result = run(
+            "upscale", images, "-o", tmp_path / name, "--model", net, "--tile=32", "--precision", each, *options
+        )
+        assert result.code == 0, result.err
+        scores.append(json.loads(run("eval", net, images, "--json", *options).out)["psnr"])
+    assert np.abs(read(tmp_path / "expected/0.png").astype(int) - read(tmp_path / "actual/0.png")).max() <= 1
+    assert scores[1] == pytest.approx(scores[0], abs=1e-3)
+
+
+@every_backend
+@pytest.mark.parametrize("name", ["mlaan-x2", "hat-x2", "atd-x2"])
+def test_a_step_in_fp16_has_the_gradients_of_float32(backend, name):
+    model, device, steps = small(name), torch.device(DEVICE), []
+    batch = [torch.rand(2, 3, side, side, device=device) for side in (8, 16)]
+    for dtype in (torch.float32, torch.float16):
+        learner = learner_of(
+            copy.deepcopy(model), device, None, partial(SGD, lr=1), dtype, compile=False, backend=backend
+        )
+        before = parameters_to_vector(learner.model.parameters())
+        learner.step(*batch, {"l2": 0.01}, 0, 1)
+        steps.append(parameters_to_vector(learner.model.parameters()) - before)
+    assert (steps[1] - steps[0]).norm() < 0.03 * steps[0].norm()
+
+
 @pytest.mark.parametrize("resident_share", [0, batches.RESIDENT_SHARE])
 def test_batches_are_the_cpus(images, monkeypatch, resident_share):
     monkeypatch.setattr(batches, "RESIDENT_SHARE", resident_share)
@@ -130,8 +167,9 @@ def test_an_ordinary_step_never_waits_for_the_device(name, images):
     assert loss.isfinite()
 
 
-def test_training_has_its_fast_defaults_and_resumes(images, tmp_path, monkeypatch):
-    arguments = [*command(images, tmp_path / "run", "workers=1"), "--device", DEVICE]
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_training_has_its_fast_defaults_and_resumes(images, tmp_path, monkeypatch, precision):
+    arguments = [*command(images, tmp_path / "run", "workers=1", f"precision={precision}"), "--device", DEVICE]
     interrupt_at(monkeypatch, 3)
     assert run(*arguments).code == 130
     result = run(*arguments)

@@ -120,7 +120,7 @@ def upscale_file(
         tile: The side of a tile in input pixels, in place of the model's default.
         memory: The bytes of host memory that the work may take, with decoding and encoding.
         ensemble: Average over the eight flips and rotations: slightly better, eight times slower.
-        precision: ``"float32"``, ``"bf16"``, or ``"auto"`` for bfloat16 where that is faster and the image has 8 bits.
+        precision: ``"float32"``, ``"bf16"``, ``"fp16"``, or ``"auto"`` for bf16 on 8-bit images where that is faster.
         keep_hidden_colour: Keep the colour of pixels whose alpha is 0, as a texture whose alpha is data needs.
         range: The value that stands for 1, such as 4095 for 12-bit data.
 

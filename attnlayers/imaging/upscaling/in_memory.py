@@ -38,8 +38,8 @@ def upscale(
         memory: The bytes of host memory that the work may take, including the input but not the result. A GPU's
             work is limited by its own free memory. If either needs smaller tiles, a warning says so.
         ensemble: Average over the eight flips and rotations: slightly better, eight times slower.
-        precision: ``"float32"`` or ``"bf16"``. ``"auto"`` is bfloat16 for 8-bit images on hardware that is
-            faster with it, and otherwise float32.
+        precision: ``"float32"``, ``"bf16"`` or ``"fp16"``. ``"auto"`` is bfloat16 for 8-bit images on hardware that
+            is faster with it, and otherwise float32.
         keep_hidden_colour: Keep the colour of pixels whose alpha is 0, as a texture whose alpha is data needs. By
             default they take their visible neighbours' colour, so that edges get no rim.
         range: The value that stands for 1, such as 4095 for 12-bit data. The image may then hold any integers or

@@ -1,25 +1,30 @@
 """Running a network over a large image in tiles, within the memory of the host and of the device."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from itertools import groupby
+from itertools import groupby, product
+from statistics import mode
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...acceleration import HALF_PRECISIONS, Say, Sides, autocast, compiled_for_job
 from ...checks import check_choice, check_int
-from ...devices import CPU, float32_precision, free_memory, has_own_memory, has_tensor_cores, is_out_of_memory
+from ...devices import CPU, float32_precision, free_memory, has_fast_bf16, has_own_memory, is_out_of_memory
 from ...fused.fuse import fused_view
 from ...models.adapter import as_image_model
 from ...models.image_model import Tiling
 from ...modules import for_inference
 from ..pixels import from_float, to_float
-from .tiles import blended_bands, enlarge_channels, self_ensemble, with_tile
+from ..reading import Header
+from .tiles import blended_bands, enlarge_channels, self_ensemble, tile_spans, with_tile
 
-Precision = Literal["auto", "float32", "bf16"]
+Precision = Literal["auto", "float32", "bf16", "fp16"]
 Shape = tuple[int, ...]  # height, width and channels
 Write = Callable[[int, np.ndarray], object]
 Advance = Callable[[float], object]
@@ -27,6 +32,7 @@ Advance = Callable[[float], object]
 _SMALLEST_TILE = 32
 _ROWS_AT_ONCE = 32  # on the CPU, this bounds the temporaries of turning floats into integers
 _BATCH_PIXELS = 8 * 256 * 256  # the most input pixels in a GPU's batch of tiles
+_SMALLEST_COMPILED_TILE = 128  # compiled tiles run one at a time, and smaller ones leave a GPU idle
 _FLOAT_BYTES = 4
 
 
@@ -60,6 +66,7 @@ class Upscaler:
         weight = next(self.model.parameters(), torch.zeros(()))
         self.device, self.dtype = weight.device, weight.dtype
         self.on_gpu = has_own_memory(self.device)
+        self.compiled_tile: Sides | None = None
 
     def precision_for(self, dtype: np.dtype) -> str:
         """The error of bfloat16 is smaller than an 8-bit level, so ``"auto"`` chooses it for 8-bit images alone."""
@@ -68,6 +75,21 @@ class Upscaler:
         if self.precision != "auto":
             return self.precision
         return "bf16" if dtype == np.uint8 and self.model.tolerates_bf16 and _bf16_is_faster(self.device) else "float32"
+
+    @contextmanager
+    def compiled_for(self, images: Sequence[Header], wanted: bool | None, say: Say) -> Iterator[None]:
+        """Inside the block, these images' main size of tile runs compiled. See `compiled_for_job`."""
+        tiling, tiles = self._wanted_tiling(), Counter[Sides]()
+        for image in images if wanted or tiling.tile >= _SMALLEST_COMPILED_TILE else ():
+            for rows, columns in product(tile_spans(tiling, image.height), tile_spans(tiling, image.width)):
+                tiles[rows.stop - rows.start, columns.stop - columns.start] += 8 if self.ensemble else 1
+
+        def trial(sides: Sides) -> None:
+            noise = np.random.default_rng(0).integers(2, size=(*sides, self.model.in_chans))
+            self.run(noise.astype(mode(image.dtype for image in images)), write=lambda row, band: None, range=1)
+
+        with compiled_for_job(self.model, tiles, wanted, trial, say) as self.compiled_tile:
+            yield
 
     def run(
         self,
@@ -107,15 +129,16 @@ class Upscaler:
     ) -> Iterator[tuple[int, Tensor]]:
         (height, width), model = image.shape[:2], fused_view(self.model)
         network = partial(self_ensemble, model) if self.ensemble else model
-        is_bf16 = self.precision_for(image.dtype) == "bf16"
+        products = HALF_PRECISIONS.get(self.precision_for(image.dtype), torch.float32)
         dtype = torch.promote_types(self.dtype, torch.float32)
 
         def forward(tiles: Tensor) -> Tensor:
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=is_bf16):
+            with autocast(self.device, products):
                 return network(tiles).to(dtype)
 
         def enlarge_row(rows: slice, spans: list[slice]) -> Iterator[Tensor]:
-            for group in _batches(spans, batch):
+            is_compiled = self.compiled_tile == (rows.stop - rows.start, spans[0].stop)
+            for group in _batches(spans, 1 if is_compiled else batch):
                 tiles = to_float(np.stack([image[rows, columns] for columns in group]), dtype, self.device, range)
                 enlarged = enlarge_channels(forward, model.in_chans, model.scale, tiles, self.keep_hidden_colour)
                 advance((rows.start + (rows.stop - rows.start) * group[-1].stop / width) / height)
@@ -146,8 +169,7 @@ class Upscaler:
 
         The caller holds ``held`` bytes of the host's memory, which are either ``allocated`` already or not yet.
         """
-        advised = self.model.tiling()
-        tiling = wanted = with_tile(advised, self.tile or advised.tile)
+        tiling = wanted = self._wanted_tiling()
         free = free_memory(CPU) - (0 if allocated else held)
         host_budget = free if self.memory is None else min(free, self.memory - held)
         while shortage := self._shortage(self._needs(tiling, shape), host_budget):
@@ -155,6 +177,10 @@ class Upscaler:
         if tiling != wanted:
             self.report(f"using tiles of {tiling.tile} pixels, not {wanted.tile}, to fit in memory")
         return tiling
+
+    def _wanted_tiling(self) -> Tiling:
+        advised = self.model.tiling()
+        return with_tile(advised, self.tile or advised.tile)
 
     def _shortage(self, needs: _Needs, host_budget: int) -> str | None:
         """Say how much memory is lacking, if any is. A GPU's memory and the host's each have their own budget."""
@@ -198,4 +224,4 @@ def _batches(spans: list[slice], size: int) -> Iterator[list[slice]]:
 def _bf16_is_faster(device: torch.device) -> bool:
     if device.type == "cpu":
         return bool(torch.cpu.get_capabilities().get("avx512_bf16"))  # every CPU with AMX has this too
-    return has_tensor_cores(device)
+    return has_fast_bf16(device)

@@ -28,7 +28,7 @@ def with_tile(tiling: Tiling, tile: int) -> Tiling:
     return tiling._replace(tile=tile, overlap=overlap, margin=margin)
 
 
-def _spans(tiling: Tiling, length: int) -> list[slice]:
+def tile_spans(tiling: Tiling, length: int) -> list[slice]:
     starts = range(0, max(length - tiling.overlap, 1), tiling.tile - tiling.overlap)
     return [slice(start, min(start + tiling.tile, length)) for start in starts]
 
@@ -53,8 +53,8 @@ def blended_bands(
     ``enlarge_row(rows, spans)`` gives the output of the tile at each span of columns. The bands lie on the device of
     these outputs, and each is valid until the next is asked for.
     """
-    buffer, spans = torch.empty(0), _spans(tiling, width)
-    for rows in _spans(tiling, height):
+    buffer, spans = torch.empty(0), tile_spans(tiling, width)
+    for rows in tile_spans(tiling, height):
         for columns, tile in zip(spans, enlarge_row(rows, spans), strict=True):
             if not buffer.numel():
                 buffer = tile.new_zeros(*tile.shape[:2], width * scale)

@@ -1,21 +1,23 @@
 """A model with its losses and optimisers: one training step, and the state between steps."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from ...acceleration import Say, autocast, chosen_backend, compiler_settings
 from ...analysis.scoring import check_output
 from ...fused.fuse import fused_view
 from ..run import distributed, seed_step, training_precision
 from ..schemas import RestorationRecipe
 from ..state import MovingAverage, prefixed, under
+from .loss_scale import LossScale
 from .losses.adversary import Adversary
 from .losses.functions import LossTable
 from .losses.weighted import Losses
-from .model.acceleration import Say, compile_blocks, compiler_settings
+from .model.acceleration import compile_for_training
 from .model.trainee import Trainee
 from .optimizers import Optimizers, take_step
 
@@ -34,6 +36,7 @@ class Learner:
         self.losses, self.optimizers = losses, optimizers
         self.moving_average = MovingAverage(self.average, self.model)
         self.recipe, self.accelerator, self.device, self.dtype = recipe, accelerator, trainee.device, dtype
+        self.loss_scale = LossScale(self.device, dtype)
         self.network.set_grad_checkpointing(recipe.checkpointing)
         self.is_compiled = False
 
@@ -43,7 +46,7 @@ class Learner:
         def trial() -> bool:
             return self._trial(inputs.chunk(self.recipe.accumulate)[0], targets.chunk(self.recipe.accumulate)[0])
 
-        self.is_compiled = compile_blocks(self.network.repeated_blocks(), self.recipe, self.device, trial, say)
+        self.is_compiled = compile_for_training(self.network.repeated_blocks(), self.recipe, self.device, trial, say)
         has_unused = self.recipe.find_unused_parameters
         if self.accelerator.num_processes > 1 and not has_unused:
             has_unused = bool(self.accelerator.reduce(torch.tensor(int(trial()), device=self.device), "sum"))
@@ -52,9 +55,8 @@ class Learner:
     def _trial(self, inputs: Tensor, targets: Tensor) -> bool:
         """Run a forward and a backward pass that leave no trace. Return whether a parameter got no gradient."""
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
-        self._begin_graphs()
         try:
-            with training_precision(self.device), compiler_settings():
+            with self._stepping():
                 self._forward(self.network, inputs.clone(), targets).mean().backward()
             return any(parameter.requires_grad and parameter.grad is None for parameter in self.model.parameters())
         finally:
@@ -62,27 +64,38 @@ class Learner:
             for buffer, before in buffers:
                 buffer.copy_(before)
 
-    def _begin_graphs(self) -> None:
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        """The settings under which a step runs."""
         if self.recipe.compile == "cuda-graphs":
             torch.compiler.cudagraph_mark_step_begin()
+        compiling = compiler_settings() if self.is_compiled else nullcontext()
+        with training_precision(self.device), chosen_backend(self.recipe.backend), compiling:
+            yield
 
     def step(self, inputs: Tensor, targets: Tensor, weights: LossTable, step: int, rate: float) -> Tensor:
-        """Learn from one batch, which may be changed in place, and return its loss. Nothing here waits for the device.
+        """Learn from one batch, which may be changed in place, and return its loss. Only fp16 waits for the device.
 
         ``weights`` are those of the losses, and ``rate`` is a factor on the learning rates.
         """
         seed_step(self.recipe.seed, step, self.accelerator.process_index)
-        self._begin_graphs()
         adversary = self.losses.adversary if "adversarial" in weights else None
-        with training_precision(self.device), compiler_settings() if self.is_compiled else nullcontext():
+        optimizers = [*self.optimizers.all, adversary.optimizer] if adversary else self.optimizers.all
+
+        def take_steps() -> None:
+            if self.recipe.optimizer.clip:
+                torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.optimizer.clip)
+            for optimizer in optimizers:
+                take_step(optimizer, rate)
+
+        with self._stepping():
             loss = self._accumulate_gradients(inputs, targets, weights, adversary)
             for parameter in self.optimizers.left_out:  # their gradients would pile up, and count in the clipping
                 parameter.grad = None
             self.losses.share_gradients()
-            if self.recipe.optimizer.clip:
-                torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.optimizer.clip)
-            for optimizer in [*self.optimizers.all, adversary.optimizer] if adversary else self.optimizers.all:
-                take_step(optimizer, rate)
+            self.loss_scale.step(optimizers, take_steps)
+        for optimizer in optimizers:
+            optimizer.zero_grad()
         self.moving_average.update(self.recipe.ema, step)
         return loss
 
@@ -98,11 +111,11 @@ class Learner:
             with self._synchronised(self.distributed, is_last):
                 outputs = self._forward(self.distributed, x, y)
                 loss = self.losses.total(outputs, y, weights) * share
-                loss.backward()
+                self.loss_scale.backward(loss)
             total += loss.detach()
             if adversary:
                 with self._synchronised(adversary.distributed, is_last):
-                    (adversary.discriminator_loss(outputs, y) * share).backward()
+                    self.loss_scale.backward(adversary.discriminator_loss(outputs, y) * share)
         return total
 
     def _synchronised(self, module: nn.Module, now: bool) -> AbstractContextManager:
@@ -112,17 +125,19 @@ class Learner:
     def _forward(self, network: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
         scale = targets.shape[-1] // inputs.shape[-1]
         options = {"scale": scale} if scale != self.network.scale and scale in self.network.scales else {}
-        with torch.autocast(self.device.type, torch.bfloat16) if self.dtype == torch.bfloat16 else nullcontext():
+        with autocast(self.device, self.dtype):
             outputs = network(inputs, **options)
         check_output(outputs, targets.shape, "a training batch")
         return outputs.float()
 
     def state(self) -> dict[str, Tensor]:
         weights = prefixed("model", self.model.state_dict()) | prefixed("average", self.average.state_dict())
-        return weights | prefixed("optimizer", self.optimizers.state()) | self.losses.state()
+        memory = prefixed("optimizer", self.optimizers.state()) | prefixed("loss_scale", self.loss_scale.state())
+        return weights | memory | self.losses.state()
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         self.model.load_state_dict(under(state, "model"))
         self.average.load_state_dict(under(state, "average"))
         self.optimizers.load(under(state, "optimizer"))
+        self.loss_scale.load(under(state, "loss_scale"))
         self.losses.load(state)

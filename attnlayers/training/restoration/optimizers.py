@@ -50,12 +50,11 @@ class Optimizers:
 
 
 def take_step(optimizer: torch.optim.Optimizer, rate: float) -> None:
-    """Step with ``rate`` times each group's first learning rate, and clear the gradients."""
+    """Step with ``rate`` times each group's first learning rate."""
     for group in optimizer.param_groups:
         if group.get("lr") is not None:  # some optimisers find their own
             group["lr"] = group.setdefault("initial_lr", group["lr"]) * rate
     optimizer.step()
-    optimizer.zero_grad()
 
 
 def _own(make: OptimizerFactory, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
