@@ -24,6 +24,14 @@ def test_on_sdpa(name, masked, value_width, dtype):
 
 
 @every_dtype
+@pytest.mark.parametrize("pattern", [ops.Tiles(4, 4, dilation=2), ops.Sliding(3, 2)], ids=str)
+@pytest.mark.usefixtures("_fused_and_exact")
+def test_groups_that_share_their_bias(pattern, dtype):
+    table = torch.randn(ops.table_rows(pattern), 2)
+    check_pattern("sdpa", dtype, pattern, torch.randn(3, 2, 16, 24, 2, 12), table, None, DEVICE)
+
+
+@every_dtype
 @pytest.mark.parametrize("name", ["rectangles", "overlapping"])
 @pytest.mark.parametrize("backend", ["sdpa"] if IS_REHEARSAL else ["sdpa", "triton"])
 @pytest.mark.usefixtures("_fused_and_exact")

@@ -9,8 +9,8 @@ from einops import rearrange
 from torch import Tensor
 
 from ...torch_private import is_transforming
-from ..lists import as_lists, gather, kept_lists, scatter, visible_keys
-from ..neighbourhoods import Categories, Neighbourhood, Overlapping, Tiles, is_special, table_sides
+from ..lists import Lists, as_lists, gather, kept_lists, scatter, visible_keys
+from ..neighbourhoods import Categories, Neighbourhood, Overlapping, Sliding, Tiles, is_special, table_sides
 from ..precision import widen
 from .reference import gather_keys, look_up_bias
 from .regions import map_tiles
@@ -54,19 +54,54 @@ def _attend_lists(
     scale: float,
     mask: Tensor | None,
 ) -> Tensor:
-    """The general path. Its bias has a value for each pair, so it needs more memory than the special cases do."""
+    """The general path. Its bias can have a value for each pair, so it needs more memory than the special cases."""
     lists = (kept_lists if _is_eager(q) else as_lists)(neighbourhood, q, k, table is not None)
-    wide = widen(q.new_zeros(()))  # the gradient of a pattern's bias is a sum over its groups
-    bias = wide if lists.rows is None else look_up_bias(table, lists.rows, wide, -torch.inf)
-    if lists.patterns is not None:
-        bias = bias.index_select(0, lists.patterns)
-    bias = bias.to(q.dtype).masked_fill(~visible_keys(neighbourhood, lists, mask)[:, :, None, None], -torch.inf)
-    has_no_key = bias.amax(-1, keepdim=True) == -torch.inf  # not every fused kernel gives zeros for such a query
-    bias = bias.masked_fill(has_no_key, 0).expand(q.shape[0], -1, -1, -1, -1).flatten(0, 1)
+    hides_keys = mask is not None or _may_list_empty_keys(neighbourhood, *k.shape[1:3])
+    bias, has_no_key = _bias_of_groups(
+        q, lists, table, visible_keys(neighbourhood, lists, mask) if hides_keys else None
+    )
     keys, values = (gather_keys(pad_heads(x), neighbourhood, lists, mask) for x in (k, v))
+    if bias is not None and bias.shape[:-3].numel() > 1:  # otherwise all groups of all samples share it
+        bias = bias.expand(*keys.shape[:2], -1, -1, -1)
     groups = (x.flatten(0, 1).transpose(1, 2) for x in (gather(pad_heads(q), lists.queries), keys, values))
-    out = fused_attention(*groups, bias=bias.contiguous(), scale=scale)[..., : v.shape[-1]]
-    return scatter(out.unflatten(0, keys.shape[:2]).masked_fill(has_no_key, 0).transpose(2, 3), lists)
+    out = fused_attention(*groups, bias=None if bias is None else bias.flatten(0, -4).contiguous(), scale=scale)
+    out = out[..., : v.shape[-1]].unflatten(0, keys.shape[:2])
+    return scatter((out if has_no_key is None else out.masked_fill(has_no_key, 0)).transpose(2, 3), lists)
+
+
+def _may_list_empty_keys(neighbourhood: Neighbourhood, height: int, width: int) -> bool:
+    """Whether a group may have a key without a pixel, which its rows do not forbid already."""
+    if isinstance(neighbourhood, Sliding):
+        return min(height, width) < neighbourhood.size * neighbourhood.dilation
+    if isinstance(neighbourhood, Tiles):
+        axes = ((height, neighbourhood.height, neighbourhood.top), (width, neighbourhood.width, neighbourhood.left))
+        return any(shift or length % ((side or 1) * neighbourhood.dilation) for length, side, shift in axes)
+    return True
+
+
+def _bias_of_groups(
+    q: Tensor, lists: Lists, table: Tensor | None, visible: Tensor | None
+) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    """Return the bias, (..., G, heads, M, K), and which queries have no key. Any axis but K may have length 1.
+
+    Those queries get a bias of zero, since not every fused kernel gives zeros for them. Unless keys are hidden, all of
+    this is done once for each pattern, and not for each group.
+    """
+    if lists.rows is None and visible is None:
+        return None, None
+
+    def of_groups(x: Tensor) -> Tensor:
+        return x if lists.patterns is None else x.index_select(0, lists.patterns)
+
+    bias = q.new_zeros(())
+    if lists.rows is not None:
+        has_gradient = table is not None and table.requires_grad and torch.is_grad_enabled()  # it is a long sum
+        bias = look_up_bias(table, lists.rows, widen(bias) if has_gradient else bias, -torch.inf)
+    if visible is not None:
+        bias = of_groups(bias).to(q.dtype).masked_fill(~visible[:, :, None, None], -torch.inf)
+    has_no_key = bias.amax(-1, keepdim=True) == -torch.inf
+    bias = bias.masked_fill(has_no_key, 0)
+    return (bias, has_no_key) if visible is not None else (of_groups(bias).to(q.dtype), of_groups(has_no_key))
 
 
 def _is_eager(x: Tensor) -> bool:
