@@ -1,5 +1,5 @@
 PYTHON ?= python3
-MINUTES ?= 8
+MINUTES ?= 9
 REPORT ?= gpu-report.md
 VENV ?= .venv
 BIN := $(VENV)/bin

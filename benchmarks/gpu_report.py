@@ -31,9 +31,10 @@ from .gpu_speed import contenders
 from .report import hardware, markdown_table
 
 ROOT = Path(__file__).parents[1]
-MINUTES = 8
+MINUTES = 9
 FIRST_PHASE_SECONDS = 125  # for the tests, while other processes fill the compiler's cache
 SPEED_SECONDS = 80
+PATTERNS_SECONDS = 30
 RESERVE_SECONDS = 20  # for starting, and for writing the report
 PHOTOS = ("astronaut", "coffee", "chelsea", "rocket")
 LOG_LINES = 40
@@ -53,6 +54,7 @@ TRAININGS = [
     Training("HAT", "hat/x2", 100, "minutes=1 data.batch=8", f"{_TINY} settings.depths=[2]"),
     Training("The GAN", "lagan/paper", 75, "steps=500", "steps=2 settings.dim=4"),
     Training("MLAAN, with CUDA graphs", "mlaan/x4", 45, "minutes=0.2 data.degradation=real compile=cuda-graphs", _TINY),
+    Training("MLAAN, in fp16", "mlaan/x4", 30, "steps=200 compile=false precision=fp16", f"{_TINY} precision=fp16"),
 ]
 
 
@@ -146,7 +148,7 @@ def test_and_warm_up(device: str, scratch: Path, deadline: float) -> Outcome:
     if device == "cuda":
         tests += ["--numprocesses", str(slots)]
         for index, training in enumerate(TRAININGS):
-            if not training.recipe.startswith("lagan/"):
+            if not training.recipe.startswith("lagan/") and "compile=false" not in training.settings:
                 warm_ups.append(train_command(training, device, scratch, scratch / f"warm-up-{index}", "steps=1"))
         indices = [index for index, contender in enumerate(contenders(device)) if contender.compiler]
         warm_ups += [["-m", "benchmarks.gpu_speed", "--device", device, "--only", index] for index in indices]
@@ -181,8 +183,11 @@ def main() -> None:
         tests = test_and_warm_up(device, scratch, deadline(FIRST_PHASE_SECONDS))
         report.add("Tests", tests, "", tests.out + tests.log)
         interpreter = {"TRITON_INTERPRET": "1"} if device == "cpu" else {}
-        speed = run_part(["-m", "benchmarks.gpu_speed", "--device", device], deadline(SPEED_SECONDS), **interpreter)
-        report.add("Speed", speed, speed.out, "" if speed.status == "passed" else speed.log)
+        for title, seconds in (("Speed", SPEED_SECONDS), ("Patterns", PATTERNS_SECONDS)):
+            timed = run_part(
+                ["-m", f"benchmarks.gpu_{title.lower()}", "--device", device], deadline(seconds), **interpreter
+            )
+            report.add(title, timed, timed.out, "" if timed.status == "passed" else timed.log)
         for index, training in enumerate(TRAININGS):
             out = scratch / f"run-{index}"
             outcome = run_part(train_command(training, device, scratch, out), deadline(training.seconds))

@@ -15,6 +15,7 @@ from packaging.version import Version
 from attnlayers.devices import synchronise
 
 from .contenders import Contender, prepare, watch_memory
+from .report import failure, markdown_row, markdown_table
 
 ROUNDS = 5
 HEADER = ["Network", "Work", "Run as", "Milliseconds", "Speed-up over spandrel, eager", "Peak MB"]
@@ -69,21 +70,21 @@ def main() -> None:
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     everyone, baselines, failures = contenders(options.device), {}, 0
-    print("| " + " | ".join(HEADER) + " |\n" + "| --- " * len(HEADER) + "|", flush=True)
+    print(markdown_table(HEADER, []), flush=True)
     for contender in everyone if options.only is None else [everyone[options.only]]:
         cells = [contender.subject, contender.work(), contender.how()]
         try:
             seconds, peak = measure(contender, options.device)
         except Exception as error:  # the report is there to show it
             failures += 1
-            cells += [f"failed: `{' '.join(repr(error).replace('`', '').replace('|', '/').split())[:300]}`", "", ""]
+            cells += [failure(error), "", ""]
         else:
             task = (contender.subject, contender.training)
             if contender.side == "spandrel" and contender.compiler is None:
                 baselines[task] = seconds
             speed_up = f"{baselines[task] / seconds:.2f}x" if task in baselines else ""
             cells += [f"{seconds * 1e3:,.1f}", speed_up, f"{peak / 1e6:,.0f}"]
-        print("| " + " | ".join(cells) + " |", flush=True)
+        print(markdown_row(cells), flush=True)
         torch.compiler.reset()
         gc.collect()
     if options.device == "cpu" and (reason := interpreter_obstacle()):

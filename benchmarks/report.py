@@ -21,8 +21,17 @@ def hardware(device: str) -> str:
     return f"{name}{extension}, {threads}"
 
 
+def markdown_row(cells: list[str]) -> str:
+    return "| " + " | ".join(cells) + " |"
+
+
 def markdown_table(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
+    return "\n".join(map(markdown_row, [header, ["---"] * len(header), *rows]))
+
+
+def failure(error: Exception) -> str:
+    """An error as a table's cell."""
+    return f"failed: `{' '.join(repr(error).replace('`', '').replace('|', '/').split())[:300]}`"
 
 
 def write_table(name: str, command: str, device: str, header: list[str], rows: list[list[str]], note: str = "") -> None:
