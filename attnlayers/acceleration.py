@@ -37,19 +37,19 @@ def compiler_settings() -> AbstractContextManager:
 
 
 def compile_blocks(
-    blocks: list[nn.Module], trial: Callable[[], object], say: Say, *, advice: str | None, mode: str | None = None
+    blocks: list[nn.Module], trial: Callable[[], object], say: Say, *, advice: str | None, **settings: Any
 ) -> bool:
     """Compile the blocks in place, and return whether any is compiled. Blocks that are alike share one graph.
 
     ``trial`` runs the network, which is when PyTorch compiles. If that fails, the blocks are left as they were. With
-    ``advice`` on how to do without compiling, that is a ValueError.
+    ``advice`` on how to do without compiling, that is a ValueError. The ``settings`` are ``torch.compile``'s.
     """
     if not blocks:
         return False
     say("Compiling the blocks, which can take minutes the first time")
     attributes = [dict(vars(block)) for block in blocks]
     for block in blocks:
-        block.compile(dynamic=False, mode=mode)
+        block.compile(dynamic=False, **settings)
     try:
         with compiler_settings():
             trial()
@@ -87,7 +87,10 @@ def compiled_for_job(
     if sides is not None and (_repays(model, pixels[sides]) if wanted is None else wanted):
         with torch.compiler.set_stance("default"):  # the job may be inside this block for another model already
             advice = "leave out --compile" if wanted else None
-            is_compiled = compile_blocks(model.repeated_blocks(), lambda: trial(sides), say, advice=advice)
+            options = {"conv_1x1_as_mm": True}  # the MLPs of HAT and SwinIR become matrix products
+            is_compiled = compile_blocks(
+                model.repeated_blocks(), lambda: trial(sides), say, advice=advice, options=options
+            )
         if is_compiled:
             with torch.compiler.set_stance("eager_on_recompile"):
                 yield sides

@@ -15,7 +15,7 @@ def compiler(monkeypatch):
     """A compiler that counts its graphs and their calls. Its graphs run eagerly."""
     counter, calls = CompileCounter(), []
 
-    def backend(graph, inputs):
+    def backend(graph, inputs, **settings):
         compiled = counter(graph, inputs)
         return lambda *arguments: (calls.append(graph), compiled(*arguments))[1]
 

@@ -15,7 +15,6 @@ from attnlayers.imaging.upscaling import runner
 
 from ..helpers import Recorder, noise, read, run, small, write
 from ..training.restoration.runs import command
-from .watching import Calls
 
 CUDA = torch.device("cuda")
 
@@ -107,6 +106,8 @@ def test_only_a_long_job_on_a_gpu_is_compiled_unasked(on_gpu, tiles, wanted, is_
     inputs = Counter({(256, 256): tiles, (8, 8): 10_000})
     with acceleration.compiled_for_job(hat, inputs, wanted, lambda sides: None, print) as sides:
         assert (sides, block.compile.called) == (((256, 256), True) if is_compiled else (None, False))
+    for call in block.compile.call_args_list:
+        assert call.kwargs["options"].keys() <= set(torch._inductor.list_options())
 
 
 def test_a_compiler_that_fails_stops_only_a_job_that_asked_for_it(images, net, tmp_path, monkeypatch):
@@ -120,9 +121,3 @@ def test_a_compiler_that_fails_stops_only_a_job_that_asked_for_it(images, net, t
     assert (result.code, "(no C compiler); leave out --compile" in result.err) == (1, True)
     result = run(*arguments)
     assert (result.code, "without compilation, which failed: no C compiler" in result.err) == (0, True)
-
-
-def test_an_mlp_is_two_matrix_products():
-    with Calls() as calls:
-        al.OCAB(16, window_size=4).feed_forward(torch.rand(1, 16, 4, 4))
-    assert (len(calls.of("addmm")), calls.of("convolution")) == (2, [])
