@@ -16,12 +16,8 @@ jobs:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v6
-        with:
-          python-version: "3.12"
+      - uses: ./.github/actions/environment
       - run: make docs
-        env:
-          PIP_NO_CACHE_DIR: "1"
       - uses: actions/upload-pages-artifact@v4
         with:
           path: site

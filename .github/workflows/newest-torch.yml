@@ -16,11 +16,5 @@ jobs:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v6
-        with:
-          python-version: "3.12"
-      - run: pip install uv
+      - uses: ./.github/actions/environment
       - run: .ci/other-torch newest
-        env:
-          UV: uv
-          PYTHON: python

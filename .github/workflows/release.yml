@@ -3,6 +3,7 @@ name: Release
 on:
   push:
     tags: ["v*"]
+  workflow_dispatch: # a rehearsal, which does everything but publish
 
 permissions:
   contents: read
@@ -12,7 +13,6 @@ jobs:
     uses: ./.github/workflows/tests.yml
 
   source:
-    needs: tests
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v6
@@ -20,11 +20,12 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.12"
-      - run: .ci/link-release "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" "$GITHUB_REF_NAME"
-      - run: make dist
+          python-version: "3.13"
+      - run: .ci/link-release "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" "$TAG"
         env:
-          PIP_NO_CACHE_DIR: "1"
+          TAG: ${{ github.ref_type == 'tag' && github.ref_name || '' }}
+      - run: python -m pip install build twine
+      - run: python -m build --sdist && python -m twine check --strict dist/*
       - uses: actions/upload-artifact@v7
         with:
           name: dist-source
@@ -33,6 +34,7 @@ jobs:
   wheels:
     needs: source
     strategy:
+      fail-fast: false
       matrix:
         os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest, windows-latest]
     runs-on: ${{ matrix.os }}
@@ -45,7 +47,7 @@ jobs:
           name: dist-source
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.12"
+          python-version: "3.13"
       - run: python -m pip install "cibuildwheel>=4,<5"
       - run: python -m cibuildwheel --output-dir dist ./*.tar.gz # its settings are in pyproject.toml
       - uses: actions/upload-artifact@v7
@@ -54,7 +56,8 @@ jobs:
           path: dist/*.whl
 
   publish:
-    needs: wheels
+    if: github.event_name == 'push'
+    needs: [tests, wheels]
     runs-on: ubuntu-latest
     environment: pypi
     permissions:

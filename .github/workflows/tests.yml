@@ -16,22 +16,20 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.12"]
+        python: ["3.11", "3.13"]
     steps:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v6
+      - uses: ./.github/actions/environment
         with:
-          python-version: ${{ matrix.python }}
+          python: ${{ matrix.python }}
       - uses: actions/cache@v5
         with:
           path: .test-data
           key: test-data-${{ hashFiles('scripts/test-data.sha256') }}
       - run: make test-data
       - run: .ci/run
-        env:
-          PIP_NO_CACHE_DIR: "1" # torch's wheels would otherwise take the runner's disk twice
 
   kernels:
     runs-on: ubuntu-latest
@@ -40,10 +38,6 @@ jobs:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v6
-        with:
-          python-version: "3.12"
+      - uses: ./.github/actions/environment
       - run: sudo apt-get update && sudo apt-get install --yes g++-aarch64-linux-gnu qemu-user
       - run: make test-asan test-neon
-        env:
-          PIP_NO_CACHE_DIR: "1"
