@@ -48,7 +48,7 @@ def model_card(
     for key, value in metadata.to_dict().items():
         card.data[key] = value
     for name, entry in entries.items():
-        credit = f"These weights derive from attnlayers' `{name}`. Credit: {entry.author}, under {entry.licence}."
+        credit = f"These weights derive from the catalogue's `{name}` ({entry.author}, {entry.licence})."
         if credit not in card.text:
             card.text += f"\n{credit} {entry.teacher_terms}".rstrip() + "\n"
     return original if str(card) == before else str(card)  # formatting the metadata drops its author's comments
