@@ -31,7 +31,7 @@ def info() -> None:
         ["native", f"not used: {no_native}" if no_native else "in use on the CPU, for float32 and bfloat16"],
         ["sdpa", "in use for softmax attention wherever native is not"],
         ["triton", f"not used: {no_triton}"],
-        ["eager", "in use for additive attention and the shift, outside fused blocks"],
+        ["eager", "in use for additive attention and the shift wherever native is not"],
         ["reference", "in use under tracers and torch.func"],
     ]
     print_table(["backend", "status"], backends)

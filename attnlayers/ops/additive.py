@@ -6,11 +6,14 @@ from torch import Tensor
 
 from .tracing import fx_leaf, is_recording
 
+_FEW_CHANNELS = 64  # up to this many, the products with zeros cost a CPU less than a pass over the map for each head
+
 
 @fx_leaf
 def headwise_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """A separate linear map for each head: ``weight`` is (heads, d out, d in) and ``bias`` (heads, d)."""
-    if x.is_cuda and not is_recording():
+    is_faster_as_one = x.is_cuda or (x.is_cpu and bias.numel() <= _FEW_CHANNELS)
+    if not is_recording() and is_faster_as_one:
         return _as_one_product(x, weight, bias)
     return torch.einsum("bhwni,noi->bhwno", x, weight) + bias
 

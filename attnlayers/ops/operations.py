@@ -17,6 +17,7 @@ ATTENTION = (
     Backend("reference", reference.attention),
 )
 ADDITIVE = (
+    Backend("native", native.additive_context, native.additive_obstacle),
     Backend("eager", eager.additive_context, eager.additive_obstacle),
     Backend("reference", reference.additive_context),
 )
@@ -24,7 +25,11 @@ LINEAR = (
     Backend("native", native.linear_attention, native.linear_obstacle),
     Backend("reference", reference.linear_attention),
 )
-SHIFT = (Backend("eager", eager.shift_channels, eager.shift_obstacle), Backend("reference", reference.shift_channels))
+SHIFT = (
+    Backend("native", native.shift_channels, native.shift_obstacle),
+    Backend("eager", eager.shift_channels, eager.shift_obstacle),
+    Backend("reference", reference.shift_channels),
+)
 
 
 @fx_leaf
@@ -124,10 +129,13 @@ def additive_context(
         A map of the keys' shape.
 
     Raises:
-        ValueError: If the neighbourhood is not `Tiles`, or the mask does not fit.
+        ValueError: If the neighbourhood is not `Tiles`, or the shapes do not fit one another.
     """
     if not isinstance(neighbourhood, Tiles):
         raise ValueError(f"additive attention sums over Tiles, not over {type(neighbourhood).__name__}")
+    if q.ndim != 5 or k.shape != q.shape or logits.shape != (*q.shape[:4], 1):
+        shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, logits))
+        raise ValueError(f"expected q and k of shape (B, H, W, heads, d), and logits with a d of 1, not {shapes}")
     if mask is not None:
         q, logits = zero_masked(q, mask), logits.masked_fill(~mask[..., None, None], forbidden_score(logits))
     return choose(ADDITIVE, q, k, logits, neighbourhood).compute(q, k, logits, neighbourhood)
@@ -159,4 +167,6 @@ def linear_attention(x: Tensor, keys: Tensor, values: Tensor, *, mask: Tensor | 
 @fx_leaf
 def shift_channels(x: Tensor) -> Tensor:
     """Move four fifths of a (B, H, W, C) map's channels one pixel left, right, up and down."""
+    if x.ndim != 4:
+        raise ValueError(f"expected tokens of shape (B, H, W, C), not {tuple(x.shape)}")
     return choose(SHIFT, x).compute(x)

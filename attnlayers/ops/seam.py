@@ -83,9 +83,9 @@ def attention_backend(name: Literal["native", "triton", "sdpa", "eager", "refere
     own. With activation checkpointing, keep the backward pass inside the block too.
 
     Args:
-        name: For softmax attention, ``"native"`` is our CPU kernel, ``"sdpa"`` is PyTorch's fused kernel, and
-            ``"triton"`` is our GPU kernel. For additive attention and the shift, ``"eager"`` is PyTorch code tuned
-            for speed. ``"reference"`` is the plain form of all three.
+        name: ``"native"`` is our CPU kernels, and ``"reference"`` is the plain form of each operation. For softmax
+            attention, ``"sdpa"`` is PyTorch's fused kernel, and ``"triton"`` is our GPU kernel. For additive attention
+            and the shift, ``"eager"`` is PyTorch code tuned for speed.
 
     Returns:
         A context manager.

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import attnlayers as al
 from attnlayers import ops
-from attnlayers.ops import additive
 from attnlayers.ops.backends import eager, native
 
 from ..helpers import assert_near, gradients
@@ -27,6 +26,7 @@ LAYOUTS = {  # the same values, with other strides
     "every second column": lambda x: x.repeat_interleave(2, 2)[:, :, ::2],
     "crop": lambda x: torch.cat([x, x], 2)[:, :, : x.shape[2]],
 }
+head_widths, thread_counts = st.sampled_from([8, 1, 5, 19, 32]), st.sampled_from([1, 2, 3, 5])
 layouts = st.sampled_from(sorted(LAYOUTS))
 
 
@@ -126,16 +126,16 @@ def test_a_bias_of_minus_infinity_hides_keys_and_nan_stays_in_its_window(instruc
 
 
 @pytest.mark.parametrize("dtype", LIMITS, ids=str)
-@pytest.mark.parametrize("backend", ["eager", "reference"])
-@given(height=sides, width=sides, neighbourhood=tiles(), layout=layouts)
-def test_additive_attention(backend, dtype, height, width, neighbourhood, layout):
+@pytest.mark.parametrize("backend", [*NAMES, "eager", "reference"])
+@given(height=sides, width=sides, head_width=head_widths, neighbourhood=tiles(), layout=layouts, threads=thread_counts)
+def test_additive_attention(backend, dtype, height, width, head_width, neighbourhood, layout, threads):
     assume(dtype == torch.float32 or height * width >= 16)
     torch.manual_seed(height * width)
-    with al.attention_backend(backend):
+    with forcing(backend, threads):
         check(
             lambda *maps: ops.additive_context(*maps, neighbourhood),
             lambda *maps: oracle.additive_context(*maps, *astuple(neighbourhood)[:4]),
-            [*torch.randn(2, 2, height, width, 2, 3), torch.randn(2, height, width, 2, 1)],
+            [*torch.randn(2, 2, height, width, 2, head_width), torch.randn(2, height, width, 2, 1)],
             dtype,
             layout,
         )
@@ -151,7 +151,7 @@ def derivatives(function, inputs, order):
 
 
 @pytest.mark.parametrize("backend", [*NAMES, "reference"])
-@given(st.data(), st.integers(1, 2), sides, sides, st.integers(1, 3), st.sampled_from([32, 1, 5, 19]), layouts)
+@given(st.data(), st.integers(1, 2), sides, sides, st.integers(1, 3), head_widths, layouts)
 def test_linear_attention_and_its_first_three_derivatives(
     backend, data, batch, height, width, heads, head_width, layout
 ):
@@ -187,13 +187,31 @@ def test_linear_attention_with_a_mask_and_scores_far_apart(instruction_set):
         assert_near(found, wanted, 1e-3)
 
 
-@pytest.mark.parametrize("backend", ["eager", "reference"])
-@given(height=sides, width=sides, channels=st.integers(1, 23), layout=layouts)
-def test_the_shift(backend, height, width, channels, layout):
-    with al.attention_backend(backend):
-        check(
-            ops.shift_channels, oracle.shift_channels, [torch.randn(2, height, width, channels)], torch.float32, layout
-        )
+@pytest.mark.parametrize("instruction_set", NAMES)
+@pytest.mark.parametrize("neighbourhood", [ops.WHOLE, ops.COLUMNS, ops.windows(5, 2)], ids=str)
+def test_additive_attention_with_a_mask_and_logits_far_apart_and_its_second_derivatives(instruction_set, neighbourhood):
+    inputs = [torch.randn(1, 37, 11, 2, width, requires_grad=True) for width in (3, 3, 1)]
+    mask = torch.rand(1, 37, 11) < 0.7
+    mask[:, :8] = False  # whole bands, and whole windows
+    offsets = 100.0 * (torch.arange(37) % 12 // 4).reshape(37, 1, 1, 1)
+
+    def attend(q, k, logits):
+        return ops.additive_context(q, k, logits + offsets, neighbourhood, mask=mask)
+
+    with forcing(instruction_set, threads=2):
+        actual = derivatives(attend, inputs, 2)
+    with forcing("reference"):
+        assert_near(actual, derivatives(attend, [x.double() for x in inputs], 2), 1e-4)
+
+
+@pytest.mark.parametrize("backend", [*NAMES, "eager", "reference"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@given(height=sides, width=sides, channels=st.integers(1, 70), layout=layouts, threads=thread_counts)
+def test_the_shift_and_its_gradient_are_exact(backend, dtype, height, width, channels, layout, threads):
+    x = torch.randn(2, height, width, channels, dtype=dtype, requires_grad=True)
+    with forcing(backend, threads):
+        actual, expected = ops.shift_channels(LAYOUTS[layout](x)), oracle.shift_channels(x)
+        torch.testing.assert_close(*([y, *gradients(y, [x])] for y in (actual, expected)), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -203,9 +221,15 @@ def test_the_shift_for_a_gpus_compiler_is_the_same(shape, reverse):
     assert eager._gathered_shift(x, reverse).equal(eager._shift(x, reverse))
 
 
-def test_the_heads_maps_as_one_product_for_a_gpu_are_the_same():
-    arguments = torch.randn(2, 3, 4, 8, 5), torch.randn(8, 5, 5), torch.randn(8, 5)
-    torch.testing.assert_close(additive._as_one_product(*arguments), ops.headwise_linear(*arguments))
+@pytest.mark.parametrize("head_width", [5, 9], ids=["as one product", "as a product for each head"])
+def test_each_head_gets_its_own_linear_map(head_width):
+    x, weight, bias = (
+        torch.randn(2, 3, 4, 8, head_width),
+        torch.randn(8, head_width, head_width),
+        torch.randn(8, head_width),
+    )
+    expected = torch.stack([x[..., head, :] @ weight[head].T + bias[head] for head in range(8)], 3)
+    torch.testing.assert_close(ops.headwise_linear(x, weight, bias), expected)
 
 
 @pytest.mark.parametrize("backend", ["native", "sdpa", "reference"])

@@ -53,6 +53,7 @@ def test_a_forced_backend_gives_its_reason_and_does_not_fall_back():
         with pytest.raises(RuntimeError, match="only under vmap without gradients"):
             torch.func.grad(lambda q: ops.attention(q, q, q, ops.ROWS).sum())(maps()[0])
         assert al.count_cost(al.OCA(8), (1, 8, 4, 4)).multiply_adds > 0
+    with al.attention_backend("sdpa"):
         assert al.MLAAB(8, kernel="additive")(torch.randn(1, 8, 3, 3)).isfinite().all()  # these choose for themselves
     with pytest.raises(ValueError, match="did you mean 'native'"), al.attention_backend("nativ"):
         pass
@@ -92,6 +93,8 @@ def test_a_bias_that_cannot_be_applied_is_an_error(backend, neighbourhood):
         (lambda: ops.attention(*maps(), ops.Categories(torch.zeros(2, 53).long(), 4)), "labels of shape"),
         (lambda: ops.additive_context(*maps(), ops.Overlapping(4, 1)), "not over Overlapping"),
         (lambda: ops.linear_attention(maps()[0], *torch.zeros(2, 2, 7, 5)), r"\(heads, S, d\), not"),
+        (lambda: ops.additive_context(*maps(), ops.ROWS), "logits with a d of 1"),
+        (lambda: ops.shift_channels(maps()[0]), r"\(B, H, W, C\), not"),
         (lambda: ops.Tiles(0, 4), "height of a tile must be an integer from 1"),
         (lambda: ops.Tiles(4, 4, 4, 0), "less than a side"),
         (lambda: ops.Overlapping(4, -1), "reach must be an integer from 0"),

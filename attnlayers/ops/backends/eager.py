@@ -1,4 +1,4 @@
-"""Additive attention and the shift in PyTorch code that copies as little as it can, on any device."""
+"""Additive attention and the shift in PyTorch code that copies as little as it can. It is what a GPU runs."""
 
 from typing import Any
 
@@ -35,8 +35,6 @@ def shift_obstacle(x: Tensor) -> str | None:
 
 def shift_channels(x: Tensor) -> Tensor:
     """Compute `ops.shift_channels` with one copy of the map."""
-    if x.is_cpu and torch.compiler.is_compiling():
-        return _opaque_shift(x, False)
     return _Shift.apply(x, False)
 
 
@@ -76,12 +74,3 @@ class _Shift(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
         return _Shift.apply(grads[0], not ctx.reverse), None
-
-
-# Inductor's CPU code for the shift is scalar, and so is all that it fuses with. A compiled FEM is
-# nearly three times faster when the compiler cannot look inside.
-_opaque_shift = torch.library.custom_op("attnlayers::shift", _shift, mutates_args=())
-_opaque_shift.register_fake(lambda x, reverse: x.new_empty(x.shape))
-_opaque_shift.register_autograd(
-    lambda ctx, grad: (_opaque_shift(grad, not ctx.reverse), None), setup_context=_Shift.setup_context
-)

@@ -31,7 +31,7 @@ INSTRUCTION_SETS = {  # the best comes first
     "neon": InstructionSet("NEON", (), ()),
 }
 _IS_ARM = platform.machine().lower() in ("aarch64", "arm64")  # every such processor has NEON
-INTERFACE_VERSION = 3  # as in csrc/interface.h
+INTERFACE_VERSION = 4  # as in csrc/interface.h
 _OUT_OF_MEMORY, _BAD_INDEX = 1, 3  # each a Status of csrc/interface.h
 
 

@@ -55,8 +55,8 @@ def _empty_backward(gradient: Tensor, x: Tensor, keys: Tensor, *others: Any) -> 
     return x.new_empty(x.shape), keys.new_zeros(keys.shape), keys.new_zeros(keys.shape)
 
 
-def _empty_second(directions: list[Tensor], gradient: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
-    return gradient.new_empty(gradient.shape), *_empty_backward(gradient, *inputs)
+def _empty_second(x_direction: Tensor, key_direction: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    return x_direction.new_empty(x_direction.shape), *_empty_backward(x_direction, x_direction, key_direction)
 
 
 def _run_forward(x: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -78,7 +78,9 @@ def _run_backward(
 
 
 def _run_second(
-    directions: list[Tensor],
+    x_direction: Tensor,
+    key_direction: Tensor,
+    value_direction: Tensor,
     gradient: Tensor,
     x: Tensor,
     keys: Tensor,
@@ -88,10 +90,10 @@ def _run_second(
     normalisers: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of the first four arguments of `_run_backward`, given those of its three results."""
-    out_rate, x_gradient, key_gradient, value_gradient = _empty_second(directions, gradient, x, keys)
-    maps = {"out.gradient": gradient, "out.rate": out_rate, "x.gradient": x_gradient}
+    out_rate, x_gradient, key_gradient, value_gradient = _empty_second(x, keys)
+    maps = {"out.gradient": gradient, "out.rate": out_rate, "x.direction": x_direction, "x.gradient": x_gradient}
     memories = {"keys.gradient": key_gradient, "values.gradient": value_gradient}
-    maps["x.direction"], memories["keys.direction"], memories["values.direction"] = directions
+    memories |= {"keys.direction": key_direction, "values.direction": value_direction}
     _run("second", (x, keys, values, mask, scores, normalisers), maps, memories)
     return out_rate, x_gradient, key_gradient, value_gradient
 
@@ -111,13 +113,13 @@ _second = register(
     "linear_attention_second",
     _run_second,
     fake=_empty_second,
-    multiply_adds=lambda directions, gradient, *inputs: _multiply_adds(11, *inputs),
+    multiply_adds=partial(_multiply_adds, 11),
 )
 
 
 def _second_gradients(ctx: Any, *directions: Tensor) -> tuple[Tensor | None, ...]:
     if not torch.is_grad_enabled():
-        return *_second(directions, *ctx.saved_tensors), None, None, None
+        return *_second(*directions, *ctx.saved_tensors), None, None, None
     *tensors, mask, _, _ = ctx.saved_tensors
 
     def plain_backward(gradient: Tensor, *inputs: Tensor) -> Any:  # only third derivatives need it
@@ -126,7 +128,7 @@ def _second_gradients(ctx: Any, *directions: Tensor) -> tuple[Tensor | None, ...
     return *torch.func.vjp(plain_backward, *tensors)[1](directions), None, None, None
 
 
-register_gradients(_forward, lambda *arguments: (*_backward(*arguments), None))
+register_gradients(_forward, _backward)
 torch.library.register_autograd(
     _backward, _second_gradients, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
 )

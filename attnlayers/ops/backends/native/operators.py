@@ -18,7 +18,7 @@ def register(
     *,
     fake: Callable[..., Any],
     multiply_adds: Callable[..., int],
-    autocast: torch.dtype = torch.float32,
+    autocast: torch.dtype | None = torch.float32,
 ) -> Any:
     """Make ``function`` the operator ``torch.ops.attnlayers.NAME`` on the CPU, and return that.
 
@@ -29,32 +29,36 @@ def register(
         function: Its type annotations give the schema. It changes none of its arguments.
         fake: Takes the same arguments, and returns empty results.
         multiply_adds: Takes the same arguments, and counts as `count_cost` does.
-        autocast: What autocast makes of its floating-point arguments.
+        autocast: What autocast makes of its floating-point arguments. None leaves them as they are.
     """
     qualified = f"attnlayers::{name}"
     torch.library.define(qualified, torch.library.infer_schema(function, mutates_args=()))
     torch.library.impl(qualified, "cpu", function)
     operator = getattr(torch.ops.attnlayers, name)
     torch.library.register_fake(qualified, fake)
-    torch.library.register_autocast(qualified, "cpu", autocast)
+    if autocast is not None:
+        torch.library.register_autocast(qualified, "cpu", autocast)
     torch.library.register_vmap(qualified, partial(_map_by_looping, operator))
     register_flop_formula(operator, get_raw=True)(lambda *arguments, out_val: 2 * multiply_adds(*arguments))
     return operator.default
 
 
-def register_gradients(operator: Any, backward: Callable[..., tuple[Tensor | None, ...]]) -> None:
-    """Differentiate an operator that takes tensors, and returns its result and then what its backward pass needs.
+def register_gradients(operator: Any, backward: Callable[..., tuple[Tensor, ...]]) -> None:
+    """Differentiate an operator that takes tensors and then settings, and returns its result and what it keeps.
 
-    ``backward(gradient, *inputs, *kept)`` returns a gradient or None for each input.
+    ``backward(gradient, *tensors, *kept, *settings)`` returns the gradients of the first few tensors.
     """
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        ctx.save_for_backward(*inputs, *output[1:])
+        tensors = [x for x in inputs if x is None or isinstance(x, Tensor)]
+        ctx.settings = inputs[len(tensors) :]
+        ctx.save_for_backward(*tensors, *output[1:])
         ctx.mark_non_differentiable(*output[1:])
         ctx.set_materialize_grads(False)  # or autograd would make zeros as large as the kept tensors
 
     def gradients(ctx: Any, gradient: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
-        return (None,) * len(ctx.needs_input_grad) if gradient is None else backward(gradient, *ctx.saved_tensors)
+        found = () if gradient is None else backward(gradient, *ctx.saved_tensors, *ctx.settings)
+        return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
     torch.library.register_autograd(operator, gradients, setup_context=save)
 

@@ -15,9 +15,12 @@ int attnlayers_run(const char* kernel, const Argument* arguments, int count, Par
     static const std::map<std::string, void (*)(const Call&)> kKernels = {
         {"attention_forward", attention_forward},
         {"attention_backward", attention_backward},
+        {"additive_forward", additive_forward},
+        {"additive_backward", additive_backward},
         {"linear_attention_forward", linear_attention_forward},
         {"linear_attention_backward", linear_attention_backward},
         {"linear_attention_second", linear_attention_second},
+        {"shift_channels", shift_channels},
         {"mlaab_forward", mlaab_forward},
         {"mlaab_backward", mlaab_backward},
         {"hat_block", hat_block},

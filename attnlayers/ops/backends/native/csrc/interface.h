@@ -2,7 +2,7 @@
 #pragma once
 
 // Raise this, and INTERFACE_VERSION in library.py, with any change to the arguments of a kernel.
-constexpr int kInterfaceVersion = 3;
+constexpr int kInterfaceVersion = 4;
 
 // A tensor's address and the number of bytes that it spans, or else only a number.
 struct Argument {

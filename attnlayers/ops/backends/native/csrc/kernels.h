@@ -5,9 +5,12 @@
 
 void attention_forward(const Call& call);
 void attention_backward(const Call& call);
+void additive_forward(const Call& call);
+void additive_backward(const Call& call);
 void linear_attention_forward(const Call& call);
 void linear_attention_backward(const Call& call);
 void linear_attention_second(const Call& call);
+void shift_channels(const Call& call);
 void mlaab_forward(const Call& call);
 void mlaab_backward(const Call& call);
 void hat_block(const Call& call);

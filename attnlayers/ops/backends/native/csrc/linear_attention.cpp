@@ -144,7 +144,10 @@ void linear_attention_forward(const Call& call) {
   for_each_team(call, [&](Team& team) {
     const SlotSums peaks(layer, team), totals(layer, team);
     workers.for_each_tile(team, [&](const TileWorker& worker) {
-      worker.compare(layer.keys, layer.x, layer.scores(worker.tile));
+      const Panel scores = layer.scores(worker.tile);
+      // The scores are a result of the operator, so even the part beyond the map's last pixel must be defined.
+      if (worker.tile.pixels < layer.tile_pixels) std::fill_n(scores.data, layer.slots * scores.stride, 0.0f);
+      worker.compare(layer.keys, layer.x, scores);
       summarise(layer, worker, peaks.parts.row(worker.tile.number), totals.parts.row(worker.tile.number));
     });
     for (Index first = 0; first < layer.tiles_of(team); first += layer.tiles_in_map) {
