@@ -59,6 +59,16 @@ def test_a_vectorised_hessian_equals_the_references(name):
     assert_close(hessian("native"), hessian("reference"), rtol=1e-3, atol=1e-4)
 
 
+def test_a_gradient_penalty_behind_a_leaky_relu_equals_the_references():
+    def penalty_gradients(backend):
+        with al.attention_backend(backend):
+            (slope,) = torch.autograd.grad(torch.nn.functional.leaky_relu(layer(x)).sum(), x, create_graph=True)
+            return torch.autograd.grad((slope.norm(dim=1) - 1).square().sum(), [x, *layer.parameters()])
+
+    layer, x = LAYERS["linear_attention"](), torch.randn(2, 4, 9, 10, requires_grad=True)
+    assert_close(penalty_gradients("native"), penalty_gradients("reference"), rtol=1e-4, atol=1e-4)
+
+
 def test_the_flop_counter_sees_linear_attention_as_it_sees_the_reference():
     def count(backend):
         with al.attention_backend(backend), FlopCounterMode(display=False) as counter:

@@ -135,6 +135,11 @@ void through_logits(const TileWorker& worker, Panel shares, const float* sums, P
               [=](Index slot, Index pixel) { return gradient(slot, pixel) - shares(slot, pixel) * sums[slot]; });
 }
 
+// A gradient penalty sends zeros for the memories' directions, and through each leaky ReLU back to this layer's result.
+bool is_zero(const float* values, Index count) {
+  return std::all_of(values, values + count, [](float value) { return value == 0; });
+}
+
 }  // namespace
 
 void linear_attention_forward(const Call& call) {
@@ -161,6 +166,10 @@ void linear_attention_forward(const Call& call) {
 void linear_attention_backward(const Call& call) {
   const LinearAttention layer(call);
   float *out_gradient = layer.tokens("out.gradient"), *x_gradient = layer.tokens("x.gradient");
+  if (is_zero(out_gradient, layer.token_floats)) {
+    std::fill_n(x_gradient, layer.token_floats, 0.0f);
+    return;
+  }
   Workers workers(layer);
   for_each_team(call, [&](Team& team) {
     const SlotMap gradients(layer, team);  // of the logits, and then of the scores
@@ -189,6 +198,8 @@ void linear_attention_second(const Call& call) {
   float *out_gradient = layer.tokens("out.gradient"), *x_direction = layer.tokens("x.direction");
   float *out_rate = layer.tokens("out.rate"), *x_gradient_rate = layer.tokens("x.gradient");
   const float *key_direction = layer.memory("keys.direction"), *value_direction = layer.memory("values.direction");
+  if (is_zero(key_direction, layer.memory_floats)) key_direction = nullptr;
+  if (is_zero(value_direction, layer.memory_floats)) value_direction = nullptr;
   Workers workers(layer);
   for_each_team(call, [&](Team& team) {
     const SlotMap logit_rates(layer, team), gradients(layer, team), gradient_rates(layer, team);
@@ -197,7 +208,7 @@ void linear_attention_second(const Call& call) {
     workers.for_each_tile(team, [&](const TileWorker& worker) {
       const Panel score_rate = worker.own(logit_rates), shares = worker.shares();
       worker.compare(layer.keys, x_direction, score_rate);
-      worker.compare(key_direction, layer.x, score_rate, score_rate);
+      if (key_direction) worker.compare(key_direction, layer.x, score_rate, score_rate);
       worker.fill(shares, [=](Index slot, Index pixel) { return shares(slot, pixel) * score_rate(slot, pixel); });
       log_total_rates.write_part(worker.tile, shares);
     });
@@ -214,7 +225,7 @@ void linear_attention_second(const Call& call) {
       through_weights(layer, worker, weights, out_gradient, worker.own(gradients));
       worker.fill(gradient_rate,
                   [=](Index slot, Index pixel) { return weight_rate(slot, pixel) * centred(slot, pixel); });
-      worker.compare(value_direction, out_gradient, gradient_rate, gradient_rate);
+      if (value_direction) worker.compare(value_direction, out_gradient, gradient_rate, gradient_rate);
       worker.centre(weights, gradient_rate);
       for (const Panel rate : {weight_rate, gradient_rate}) {
         worker.fill(rate, [=](Index slot, Index pixel) { return weights(slot, pixel) * rate(slot, pixel); });

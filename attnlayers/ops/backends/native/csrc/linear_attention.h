@@ -26,6 +26,8 @@ struct LinearAttention {
         slots(call.integer("slots")),
         tile_pixels(call.integer("tile_pixels")),
         tiles_in_map(divide_up(pixels, tile_pixels)),
+        token_floats(batch * pixels * heads * width),
+        memory_floats(heads * slots * width),
         x(tokens("x")),
         keys(memory("keys")),
         values(memory("values")),
@@ -34,8 +36,8 @@ struct LinearAttention {
         normalisers_(call.floats("normalisers", batch * heads * 2 * slots)) {}
 
   // An argument that has the shape of x, or that of the keys.
-  float* tokens(const std::string& name) const { return call.floats(name, batch * pixels * heads * width); }
-  float* memory(const std::string& name) const { return call.floats(name, heads * slots * width); }
+  float* tokens(const std::string& name) const { return call.floats(name, token_floats); }
+  float* memory(const std::string& name) const { return call.floats(name, memory_floats); }
 
   Index tiles_of(const Team& team) const { return team.samples * heads * tiles_in_map; }
 
@@ -66,6 +68,7 @@ struct LinearAttention {
 
   const Call& call;
   const Index batch, pixels, heads, width, slots, tile_pixels, tiles_in_map;
+  const Index token_floats, memory_floats;  // the sizes of x and of the keys
   float* const x;
   const float *keys, *values;
   const bool* mask;
@@ -115,10 +118,11 @@ class TileWorker {
     multiply(Factor(matrix(memory), false), channels_, tile.pixels, out, {nullptr, addend});
   }
 
-  // maps = the sum of memory^T amounts.
+  // maps = the sum of memory^T amounts. A null memory is left out.
   void retrieve(std::initializer_list<Reading> readings, float* maps) const {
     Addends so_far;
     for (const auto& [memory, amounts] : readings) {
+      if (!memory) continue;
       multiply(Factor(matrix(memory).transposed(), false), amounts, tile.pixels, channels_, so_far);
       so_far.panel = channels_;
     }
