@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import groupby, product
 from statistics import mode
-from typing import Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -21,8 +21,10 @@ from ...models.adapter import as_image_model
 from ...models.image_model import Tiling
 from ...modules import for_inference
 from ..pixels import from_float, to_float
-from ..reading import Header
 from .tiles import blended_bands, enlarge_channels, self_ensemble, tile_spans, with_tile
+
+if TYPE_CHECKING:
+    from ..reading import Header
 
 Precision = Literal["auto", "float32", "bf16", "fp16"]
 Shape = tuple[int, ...]  # height, width and channels
@@ -77,12 +79,13 @@ class Upscaler:
         return "bf16" if dtype == np.uint8 and self.model.tolerates_bf16 and _bf16_is_faster(self.device) else "float32"
 
     @contextmanager
-    def compiled_for(self, images: Sequence[Header], wanted: bool | None, say: Say) -> Iterator[None]:
+    def compiled_for(self, images: "Sequence[Header]", wanted: bool | None, say: Say) -> Iterator[None]:
         """Inside the block, these images' main size of tile runs compiled. See `compiled_for_job`."""
         tiling, tiles = self._wanted_tiling(), Counter[Sides]()
         for image in images if wanted or tiling.tile >= _SMALLEST_COMPILED_TILE else ():
-            for rows, columns in product(tile_spans(tiling, image.height), tile_spans(tiling, image.width)):
-                tiles[rows.stop - rows.start, columns.stop - columns.start] += 8 if self.ensemble else 1
+            heights, widths = (Counter(x.stop - x.start for x in tile_spans(tiling, side)) for side in image[:2])
+            for height, width in product(heights, widths):
+                tiles[height, width] += heights[height] * widths[width] * (8 if self.ensemble else 1)
 
         def trial(sides: Sides) -> None:
             noise = np.random.default_rng(0).integers(2, size=(*sides, self.model.in_chans))
