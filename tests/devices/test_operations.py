@@ -25,7 +25,7 @@ needs_cuda_build = pytest.mark.skipif(torch.version.cuda is None, reason="fake C
 @pytest.mark.parametrize("name", ["atd-x2", "lagan"])
 def test_a_softmax_over_the_pixels_has_them_as_its_last_axis(name):
     model = small(name)
-    with Calls() as calls:
+    with Calls() as calls, al.attention_backend("reference"):  # a GPU has no kernel for linear attention
         model.sample(size=(24, 24)) if name == "lagan" else model(torch.rand(1, 3, 24, 24))
     over_pixels = [(x, dim) for x, dim, _ in calls.of("_softmax", "_log_softmax") if x.shape[dim] > 100]
     assert over_pixels
