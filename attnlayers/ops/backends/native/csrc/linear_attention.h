@@ -115,7 +115,8 @@ class TileWorker {
   // out = memory maps + addend.
   void compare(const float* memory, float* maps, Panel out, Panel addend = {}) const {
     load_tokens(tokens(maps), tile.pixels, layer_.width, channels_);
-    multiply(Factor(matrix(memory), false), channels_, tile.pixels, out, {nullptr, addend});
+    multiply(Factor(matrix(memory), false), channels_, tile.pixels, out, {nullptr, addend},
+             from_pixel(maps, tile.first_pixel + tile.pixels));
   }
 
   // maps = the sum of memory^T amounts. A null memory is left out.
@@ -123,7 +124,8 @@ class TileWorker {
     Addends so_far;
     for (const auto& [memory, amounts] : readings) {
       if (!memory) continue;
-      multiply(Factor(matrix(memory).transposed(), false), amounts, tile.pixels, channels_, so_far);
+      multiply(Factor(matrix(memory).transposed(), false), amounts, tile.pixels, channels_, so_far,
+               from_pixel(maps, tile.first_pixel));
       so_far.panel = channels_;
     }
     store_tokens(channels_, tile.pixels, layer_.width, tokens(maps));
@@ -182,6 +184,13 @@ class TileWorker {
   Tokens tokens(float* maps) const {
     const Index channels = layer_.heads * layer_.width, pixel = tile.sample * layer_.pixels + tile.first_pixel;
     return {maps + pixel * channels + tile.head * layer_.width, channels};
+  }
+
+  // A tile's worth of this sample's tokens, for a product to fetch while it computes.
+  Upcoming from_pixel(const float* maps, Index first) const {
+    if (layer_.heads > 1) return {};  // most of that memory would be the other heads'
+    return {maps + (tile.sample * layer_.pixels + first) * layer_.width,
+            std::min(tile.pixels, layer_.pixels - first) * layer_.width};
   }
 
   Matrix matrix(const float* memory) const {
