@@ -182,11 +182,8 @@ def main() -> None:
 
         tests = test_and_warm_up(device, scratch, deadline(FIRST_PHASE_SECONDS))
         report.add("Tests", tests, "", tests.out + tests.log)
-        interpreter = {"TRITON_INTERPRET": "1"} if device == "cpu" else {}
         for title, seconds in (("Speed", SPEED_SECONDS), ("Patterns", PATTERNS_SECONDS)):
-            timed = run_part(
-                ["-m", f"benchmarks.gpu_{title.lower()}", "--device", device], deadline(seconds), **interpreter
-            )
+            timed = run_part(["-m", f"benchmarks.gpu_{title.lower()}", "--device", device], deadline(seconds))
             report.add(title, timed, timed.out, "" if timed.status == "passed" else timed.log)
         for index, training in enumerate(TRAININGS):
             out = scratch / f"run-{index}"

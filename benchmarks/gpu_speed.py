@@ -5,12 +5,9 @@ import gc
 import time
 import warnings
 from dataclasses import replace
-from importlib.metadata import version
-from importlib.util import find_spec
 from statistics import median
 
 import torch
-from packaging.version import Version
 
 from attnlayers.devices import synchronise
 
@@ -21,15 +18,6 @@ ROUNDS = 5
 HEADER = ["Network", "Work", "Run as", "Milliseconds", "Speed-up over spandrel, eager", "Peak MB"]
 
 
-def interpreter_obstacle() -> str | None:
-    """Why Triton's interpreter cannot stand in for a GPU here, if it cannot."""
-    if find_spec("triton") is None:
-        return "Triton is not installed"
-    if Version(version("triton")) < Version("3.7") and Version(version("numpy")) >= Version("2.4"):
-        return "before version 3.7, Triton's interpreter fails on NumPy 2.4 and later"
-    return None
-
-
 def contenders(device: str) -> list[Contender]:
     """Triton comes last, because a fault in a kernel can leave the device unusable."""
     tasks = [Contender("hat-x4"), Contender("hat-x4", size=64, batch=4, training=True), Contender("atd-light-x4")]
@@ -37,10 +25,8 @@ def contenders(device: str) -> list[Contender]:
         tasks = [replace(task, size=16, batch=1, depths=(2,)) for task in tasks]
     compiler = "eager" if device == "cpu" else "inductor"
     ways = [("spandrel", None), ("sdpa", None), ("spandrel", compiler), ("sdpa", compiler)]
-    if device == "cuda" or interpreter_obstacle() is None:
-        ways.append(("triton", None))
-    if device == "cuda":
-        ways.append(("triton", compiler))
+    if device == "cuda":  # Triton's interpreter would take many minutes for HAT's windows
+        ways += [("triton", None), ("triton", compiler)]
     return [
         replace(task, side=side, compiler=compiler, bf16=device == "cuda")
         for side, compiler in ways
@@ -87,8 +73,6 @@ def main() -> None:
         print(markdown_row(cells), flush=True)
         torch.compiler.reset()
         gc.collect()
-    if options.device == "cpu" and (reason := interpreter_obstacle()):
-        print(f"\nTriton was left out: {reason}.")
     raise SystemExit(1 if failures else 0)
 
 

@@ -5,20 +5,24 @@ import subprocess
 import sys
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from packaging.version import Version
 
 import attnlayers as al
 from attnlayers import ops
-from benchmarks.gpu_speed import interpreter_obstacle
 
 from ..helpers import Recorder
 from .parity import check_backend, every_neighbourhood
 from .patterns import check_pattern
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 pytestmark = [
-    pytest.mark.skipif(interpreter_obstacle() is not None, reason=str(interpreter_obstacle())),
+    pytest.mark.skipif(
+        Version(triton.__version__) < Version("3.7") and Version(np.__version__) >= Version("2.4"),
+        reason="before version 3.7, Triton's interpreter fails on NumPy 2.4 and later",
+    ),
     pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs the kernels themselves"),
     pytest.mark.filterwarnings("ignore:.*autocast"),
 ]
