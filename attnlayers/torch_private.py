@@ -57,7 +57,13 @@ def _may_be_in_forward_mode() -> bool:
 
 
 def may_have_hooks(module: nn.Module) -> bool:
-    return any(getattr(module, f"_{name}", True) for name in _HOOKS)
+    """Every fused call asks this of each of a block's parts, so it is written out for speed."""
+    try:
+        return bool(
+            module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+        )
+    except AttributeError:
+        return True
 
 
 def may_have_global_hooks() -> bool:
@@ -73,6 +79,11 @@ def may_run_other_code(module: nn.Module) -> bool:
 def children_of(module: nn.Module) -> dict[str, Any]:
     """Unlike ``named_children``, this has a child under each of its names. Check `may_run_other_code` first."""
     return module._modules
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    """The module's own parameters, many times as fast as ``named_parameters``."""
+    return getattr(module, "_parameters", {})
 
 
 def shallow_copy(module: nn.Module, kind: type[nn.Module], children: dict[str, Any]) -> nn.Module:

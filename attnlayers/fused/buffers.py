@@ -5,7 +5,6 @@ half as much as a kernel's arithmetic.
 """
 
 import ctypes
-import math
 import mmap
 import threading
 from collections.abc import Sequence
@@ -28,11 +27,10 @@ def empty(shape: Sequence[int]) -> Tensor:
     return tensor
 
 
-def workspace(shape: Sequence[int]) -> Tensor:
-    """A tensor that is needed during one kernel alone. This thread's next workspace may have the same memory."""
-    length = math.prod(shape)
+def workspace(length: int) -> Tensor:
+    """At least this many floats, for one kernel alone. This thread's next workspace may be the same tensor."""
     if length > WORKSPACE_FLOATS:
-        return empty(shape)
-    if not hasattr(_thread, "memory") or len(_thread.memory) < length:
+        return empty([length])
+    if not hasattr(_thread, "memory") or _thread.memory.numel() < length:
         _thread.memory = empty([length])
-    return _thread.memory[:length].view(shape)
+    return _thread.memory

@@ -1,40 +1,33 @@
 """The 3x3 convolution, by Winograd's method. csrc/convolution.cpp describes the kernel."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from ..ops import to_map, to_tokens
 from ..ops.backends.native import library
 from ..ops.backends.native.arguments import Named, as_maps, dense, maps, sizes
 from ..ops.backends.native.operators import register
-from .stock import Fused, is_ordinary, wants_bf16
+from .stock import Fused, Weights, convolution, wants_bf16
 
 _FEWEST_CHANNELS = 32  # with fewer, the transforms cost more than they save
+_CONVOLUTION = convolution("channels", "outputs", "3")
 
 
 class FusedConv2d(Fused, nn.Conv2d):
     """Under autocast this still computes in float32, except with AMX, where PyTorch's bfloat16 is faster."""
 
-    @classmethod
-    def can_replace(cls, block: Any) -> bool:
-        wide = min(block.in_channels, block.out_channels) >= _FEWEST_CHANNELS
-        return (
-            wide
-            and block.kernel_size == (3, 3)
-            and block.groups == 1
-            and is_ordinary(block)
-            and super().can_replace(block)
-        )
-
     def forward(self, x: Tensor) -> Tensor:
-        if wants_bf16() and library.active is not None and library.active.name == "amx":
-            return nn.Conv2d.forward(self, x)
-        shapes = {"weight": (self.out_channels, self.in_channels, 3, 3), "bias": (self.out_channels,)}
-        weights = self.weights_for(x, self.in_channels, shapes) if self.may_use_kernels(x) else None
+        is_slower = wants_bf16() and library.active is not None and library.active.name == "amx"
+        weights = None if is_slower else self.weights_for(x, _CONVOLUTION, channels=self.in_channels)
         if weights is None:
             return nn.Conv2d.forward(self, x)
-        return to_map(_convolution(to_tokens(x, self.in_channels), *weights))
+        return to_map(_convolution(to_tokens(x), *weights.tensors.values()))
+
+
+def gains_by_fusing(part: nn.Module) -> bool:
+    """Whether this is a stock 3x3 convolution that is wide enough for the kernel."""
+    weights = Weights()
+    is_stock = type(part) is nn.Conv2d and weights.collect(part, _CONVOLUTION) and part.groups == 1
+    return is_stock and min(weights.sizes["channels"], weights.sizes["outputs"]) >= _FEWEST_CHANNELS
 
 
 def convolve(

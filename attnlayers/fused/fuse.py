@@ -5,11 +5,14 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from ..layers.feed_forward import ConvFeedForward
+from ..layers.mlaw import MLAW, SoftmaxHeads
+from ..layers.window import ProjectedAttention
 from ..models.base import class_name
 from ..models.image_model import ImageModel
 from ..torch_private import children_of, may_run_other_code, shallow_copy
-from .convolution import FusedConv2d
-from .mlaab import FusedMLAAB
+from .convolution import FusedConv2d, gains_by_fusing
+from .mlaab import FusedLinear, FusedMLAAB
 from .stock import Fused, stock_class
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
@@ -17,9 +20,17 @@ AnyModule = TypeVar("AnyModule", bound=nn.Module)
 # The stock classes and their fused forms, by name, because importing HAT's would load timm for every model.
 _FUSED_FORMS = {
     "attnlayers.layers.mlaab.MLAAB": ("mlaab", "FusedMLAAB"),
+    "attnlayers.layers.mlaw.MLAW": ("mlaab", "FusedMLAW"),
+    "attnlayers.layers.additive.EAA": ("mlaab", "FusedEAA"),
+    "attnlayers.layers.shift.FEM": ("mlaab", "FusedFEM"),
+    "attnlayers.layers.shift.ShiftConv": ("mlaab", "FusedShiftConv"),
+    "attnlayers.layers.window.WindowAttention": ("attention", "FusedWindowAttention"),
+    "attnlayers.layers.window.OCA": ("attention", "FusedOCA"),
     "attnlayers.layers.hat.HAB": ("hat", "FusedHAB"),
     "attnlayers.layers.hat.OCAB": ("hat", "FusedOCAB"),
     "attnlayers.layers.atd.ATDLayer": ("atd", "FusedATDLayer"),
+    "attnlayers.layers.dictionary.TDCA": ("atd", "FusedTDCA"),
+    "attnlayers.layers.dictionary.ADR": ("atd", "FusedADR"),
     "attnlayers.models.upsamplers.ClassicalUpsampler": ("tails", "FusedClassicalUpsampler"),
     "attnlayers.models.carn.CARN": ("tails", "FusedCARN"),
 }
@@ -32,16 +43,17 @@ _WITH_CONVOLUTIONS = {
     "attnlayers.models.upsamplers.ClassicalUpsampler",
     "attnlayers.models.upsamplers.ShuffleRounds",
 }
+# So are the linear maps directly inside these, which serve them wherever no larger kernel does.
+_WITH_LINEAR_MAPS = (ProjectedAttention, MLAW, SoftmaxHeads, ConvFeedForward)
 
 
 def fuse(module: AnyModule) -> AnyModule:
-    """Make each `MLAAB`, `HAB`, `OCAB` and `ATDLayer` in any module run on CPU kernels, in place.
+    """Make our layers and blocks, in any module, run on CPU kernels, in place.
 
     Each such block gets a subclass of its class, and nothing else changes. Results stay the same up to rounding, also
     after any later change of the module: a block takes the plain path for every call that its kernels cannot take.
     That is so if it has a hook or a replaced child, on a GPU, in another dtype than float32, under a tracer, and for
-    the gradients of HAT and ATD. Beside a replaced attention, `FEM` and the wide convolutions of `CAB` keep their
-    kernels.
+    the gradients of HAT and ATD. Our layers inside such a block still use their own kernels.
 
     `upscale`, `evaluate` and the trainer use the kernels by themselves, and leave your model as it is.
 
@@ -99,6 +111,7 @@ def _fused_classes(module: nn.Module) -> dict[nn.Module, type[Fused]]:
             file, name = _FUSED_FORMS[class_name(type(part))]
             kinds[part] = getattr(import_module(f".{file}", __package__), name)
         if isinstance(part, ImageModel) or class_name(stock_class(part)) in _WITH_CONVOLUTIONS:
-            convolutions = (child for child in part.children() if type(child) is nn.Conv2d)
-            kinds |= {child: FusedConv2d for child in convolutions if FusedConv2d.can_replace(child)}
+            kinds |= {child: FusedConv2d for child in part.children() if gains_by_fusing(child)}
+        if isinstance(part, _WITH_LINEAR_MAPS) or class_name(stock_class(part)) == "attnlayers.layers.atd.ATDLayer":
+            kinds |= {child: FusedLinear for child in part.children() if type(child) is nn.Linear}
     return kinds

@@ -23,11 +23,11 @@ from ..layers.cases import BY_NAME
 from ..native.libraries import needs_kernels
 
 pytestmark = needs_kernels
-KERNELS = {"attnlayers.mlaab", "attnlayers.hat_block", "attnlayers.atd_layer"}
+KERNELS = {f"attnlayers.{name}" for name in ("mlaab", "hat_block", "atd_layer", "atd_dictionary", "atd_pool")}
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
-every_block = pytest.mark.parametrize(
-    "case", [BY_NAME[name] for name in ("MLAAB-additive", "HAB", "OCAB", "ATDLayer")], ids=str
-)
+BLOCKS = ["MLAAB-additive", "MLAAB-softmax", "HAB", "OCAB", "ATDLayer"]
+LAYERS = ["ShiftConv", "FEM", "EAA", "MLAW-additive", "MLAW-softmax", "OCA", "TDCA", "ADR", "SlidingAttention"]
+every_block = pytest.mark.parametrize("case", [BY_NAME[name] for name in BLOCKS + LAYERS], ids=str)
 
 
 @pytest.fixture(autouse=True)
@@ -131,11 +131,20 @@ def test_any_replaced_part_is_used(case):
         own = fused.get_submodule(name)
         layer.set_submodule(name, Doubled(part))
         fused.set_submodule(name, Doubled(own))
-        keeps_fem = isinstance(layer, al.MLAAB) and name.startswith(("norm2", "attention"))
-        assert bool(operators_of(fused, *inputs) & KERNELS) == keeps_fem
-        assert_close(fused(*inputs), layer(*inputs), **(CLOSE if keeps_fem else {"rtol": 0, "atol": 0}))
+        assert_close(fused(*inputs), layer(*inputs), **CLOSE, msg=name)
         layer.set_submodule(name, part)
         fused.set_submodule(name, own)
+
+
+def test_our_layers_keep_their_kernels_in_any_block():
+    block = al.MLAAB(16, kernel="additive", norm_layer=lambda dim: nn.GroupNorm(1, dim))
+    model, x = nn.Sequential(block, al.ShiftConv(16), al.EAA(16), al.MLAW(16)), torch.randn(2, 16, 5, 7)
+    assert_close(fused_view(model)(x), model(x), **CLOSE)
+    ran = operators_of(fused_view(model), x)
+    assert {name for name in ran if "attnlayers" in name or "mm" in name} == {
+        "attnlayers.mlaab",
+        "attnlayers.hat_block",
+    }
 
 
 @pytest.mark.parametrize(
@@ -147,6 +156,12 @@ def test_any_replaced_part_is_used(case):
         ("MLAAB-additive", "attention.heads", lambda: al.EAA(16, num_heads=4).heads),
         ("MLAAB-additive", "fem", lambda: al.FEM(16, mlp_ratio=3)),
         ("MLAAB-additive", "norm2", lambda: type(al.MLAAB(16).norm2)(16, eps=1.0)),
+        ("MLAAB-softmax", "attention", lambda: al.MLAW(16, window_size=2, head_split=(0, 1, 1))),
+        ("MLAAB-softmax", "norm2", lambda: type(al.MLAAB(16).norm2)(16, eps=1.0)),
+        ("FEM", "act", lambda: nn.GELU("tanh")),
+        ("OCA", "qkv", lambda: nn.Linear(16, 48, bias=False)),
+        ("HAB", "attention", lambda: al.WindowAttention(16, window_size=2, dilation=2)),
+        ("HAB", "attention", lambda: al.WindowAttention(16, window_size=(2, 4), shift=True)),
         ("HAB", "attention", lambda: al.OCA(16, window_size=4)),
         ("HAB", "cab.compress", lambda: nn.Conv2d(16, 5, 3, padding=1, padding_mode="reflect")),
         ("HAB", "cab.compress", lambda: nn.Conv2d(16, 5, 3, padding=2, dilation=2)),
@@ -191,7 +206,7 @@ def test_calls_that_the_kernels_cannot_take(case):
     with al.attention_backend("sdpa"):
         assert not operators_of(fused, *inputs) & KERNELS
     with pytest.raises(ValueError, match=r"\(B, 16, H, W\)"):
-        fused(inputs[0][:, 1:], *inputs[1:])
+        fused(*(x[:, 1:] if x.ndim == 4 else x for x in inputs))
     for graph in (torch.fx.symbolic_trace(fused), torch.export.export(fused, tuple(inputs)).module()):
         assert not [name for name in operators_of(graph, *inputs) if name in KERNELS]
         assert_close(graph(*inputs), expected, **CLOSE)
@@ -208,7 +223,7 @@ def test_the_kernels_run_under_vmap_autocast_and_the_compiler(case):
     with torch.autocast("cpu"):
         halves = [x.bfloat16() for x in inputs]
         assert tree_leaves(fused(*halves))[0].dtype == tree_leaves(layer(*halves))[0].dtype
-        assert operators_of(fused, *halves) & KERNELS
+        assert operators_of(fused, *halves) & KERNELS or case.layer is al.SlidingAttention
     graphs = []
     compiled = torch.compile(fused, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
     assert_close(compiled(*inputs), expected, **CLOSE)
@@ -221,21 +236,20 @@ def test_the_operators_are_registered_correctly_and_count_their_work(case):
 
     class Calls(Recorder):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            if str(operator.overloadpacket) in KERNELS:
-                calls.append((operator, args))
+            calls.append((operator, args, kwargs or {}))
             return operator(*args, **(kwargs or {}))
 
     layer, inputs = case.small().requires_grad_(False), case.inputs(2, 16, 8, 12)
     with Calls():
         fused_view(layer)(*inputs)
-    ((operator, arguments),) = calls
-    torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
-    with FlopCounterMode(display=False) as counter:
-        operator(*arguments)
-    of_dictionary = 2 * 64 * 16 * (8 + 16) if len(inputs) > 1 else 0  # the children make its keys and values
-    assert (
-        counter.get_total_flops() // 2 + of_dictionary == al.count_cost(layer, *(x.shape for x in inputs)).multiply_adds
-    )
+    ours = [(operator, arguments) for operator, arguments, _ in calls if str(operator.overloadpacket) in KERNELS]
+    assert ours
+    for operator, arguments in ours:
+        torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
+    with FlopCounterMode(display=False) as counter:  # its hooks would send a module down the plain path
+        for operator, arguments, keywords in calls:
+            operator(*arguments, **keywords)
+    assert counter.get_total_flops() // 2 == al.count_cost(layer, *(x.shape for x in inputs)).multiply_adds
 
 
 @torch.enable_grad()

@@ -26,8 +26,8 @@ sides = st.integers(1, 40)
 AXIAL = {
     "window_size": [8, 2, 3, 20],
     "head_split": [(1, 1, 2), (0, 0, 1), (2, 0, 0), (1, 3, 0)],
-    "mlp_ratio": [2, 0.5, 2.7],
 }
+MLP = {"mlp_ratio": [2, 0.5, 2.7]}
 WINDOW = {"num_heads": [2, 1, 4], "window_size": [16, 3, 4, 7], "shift": BOTH, "mlp_ratio": [2, 0.7]}
 ATD = {
     "category_size": [128, 5, 24],
@@ -37,10 +37,21 @@ ATD = {
     "use_acmsa": BOTH,
 }
 BLOCKS = {  # the operator that must run, and the values to draw for each setting
-    "MLAAB-additive": ("mlaab", AXIAL),
-    "MLAAB-softmax": ("mlaab", AXIAL),
-    "MLAAB-none": ("mlaab", {"mlp_ratio": [2, 0.5]}),
+    "MLAAB-additive": ("mlaab_forward", AXIAL | MLP),
+    "MLAAB-softmax": ("hat_block", AXIAL | MLP),
+    "MLAW-softmax": ("hat_block", AXIAL),
+    "MLAAB-none": ("mlaab_forward", MLP),
+    "MLAW-additive": ("mlaab_forward", AXIAL),
+    "EAA": ("mlaab_forward", {"num_heads": [1]}),
+    "FEM": ("mlaab_forward", MLP),
+    "ShiftConv": ("mlaab_forward", {"out_dim": [None, 7, 70]}),
     "HAB": ("hat_block", WINDOW | {"cab_weight": [0.5], "use_cab": [True, True, False], "use_gate": BOTH}),
+    "WindowAttention": ("hat_block", {"num_heads": [2, 1], "window_size": [4, (3, 7)], "shift": BOTH}),
+    "OCA": ("hat_block", {"num_heads": [2, 1], "window_size": [4], "overlap_ratio": [0.5, 0.0]}),
+    # Its linear maps are fused.
+    "SlidingAttention": ("mlaab_forward", {"num_heads": [2], "window_size": [3], "dilation": [1], "qkv_bias": [True]}),
+    "TDCA": ("atd_dictionary", {"reduced_dim": [8, 3]}),
+    "ADR": ("atd_pool", {}),
     "OCAB": ("hat_block", {"num_heads": [2, 1], "window_size": [16, 4], "overlap_ratio": [0.5, 0.0, 1.5]}),
     "ATDLayer": ("atd_layer", WINDOW | ATD | {"use_tdca": [True, True, False]}),
 }
@@ -61,20 +72,21 @@ def test_blocks(instruction_set, name, bf16):
     if not load(instruction_set).instruction_set.has_bf16 and bf16:
         pytest.skip("this instruction set has no bfloat16 products")
     case, (operator, choices) = BY_NAME[name], BLOCKS[name]
-    trains = operator == "mlaab"
+    if bf16 and name == "SlidingAttention":
+        pytest.skip("under autocast, linear maps are left to PyTorch")
+    trains = operator == "mlaab_forward"
 
-    @given(st.data(), st.integers(1, 3), st.sampled_from([24, 4, 20, 68]), sides, sides, st.integers(1, 3))
+    @given(st.data(), st.integers(1, 3), st.sampled_from([24, 4, 20, 68]), sides, sides, st.sampled_from([1, 2, 3, 7]))
     def drawn(data, batch, dim, height, width, threads):
         torch.manual_seed(height * width)
         chosen = {key: data.draw(st.sampled_from(values)) for key, values in choices.items()}
         assume(not bf16 or dim > 4)  # rounding errors average out only over several channels
         # q / |q| has a pole at 0, and narrow heads come near it. There its gradient is mostly rounding error.
-        assume(name != "MLAAB-additive" or dim // sum(chosen["head_split"]) >= 4)
+        assume("additive" not in name or dim // sum(chosen["head_split"]) >= 4)
         layer = randomise(case.build(dim, **chosen), dim**-0.5).eval()
         inputs = case.inputs(batch, dim, height, width)
-        inputs[0] = inputs[0].contiguous(
-            memory_format=data.draw(st.sampled_from([torch.contiguous_format, torch.channels_last]))
-        )
+        layout = data.draw(st.sampled_from([torch.contiguous_format, torch.channels_last]))
+        inputs = [x.contiguous(memory_format=layout) if x.ndim == 4 else x for x in inputs]
         exact, wide = copy.deepcopy(layer).double(), [x.double() for x in inputs]
         assume(getattr(layer, "acmsa", None) is None or not has_close_categories(exact, *wide))
         with running_on(instruction_set, threads), torch.set_grad_enabled(trains):
@@ -82,9 +94,10 @@ def test_blocks(instruction_set, name, bf16):
             with torch.autocast("cpu", enabled=bf16), Recorder() as recorder:
                 actual = fused_view(layer)(inputs[0].requires_grad_(trains), *inputs[1:])
             assert f"attnlayers.{operator}" in recorder.operators
-            # The blocks add their input, which would hide an error in what they compute.
             (out, *others), (exact_out, *exact_others) = tree_leaves(actual), tree_leaves(expected)
-            assert_near([out - inputs[0], *others], [exact_out - wide[0], *exact_others], LIMITS[bf16])
+            if "Residual: it adds its own" in type(layer).__doc__:  # that would hide an error in the rest
+                out, exact_out = out - inputs[0], exact_out - wide[0]
+            assert_near([out, *others], [exact_out, *exact_others], LIMITS[bf16])
             if trains:
                 found = gradients(actual, [inputs[0], *layer.parameters()])
                 assert_near(found, gradients(expected, [wide[0], *exact.parameters()]), 5 * LIMITS[bf16])
@@ -106,6 +119,27 @@ def test_products_deeper_than_one_part_and_rows_longer_than_a_strip(instruction_
                 [actual - x, *gradients(actual, list(layer.parameters()))], [expected - x, *wanted], LIMITS[bf16]
             )
         assert ((actual - expected).norm() > 1e-4 * (expected - x).norm()) == bf16  # the products really are rounded
+
+
+@every_instruction_set
+def test_long_strips_and_logits_far_apart(instruction_set):
+    layer = randomise(al.MLAAB(16, kernel="additive", window_size=5), 0.25)
+    layer.attention.heads.pool.data *= 100
+    exact, x = copy.deepcopy(layer).double(), torch.randn(2, 16, 59, 123)
+    expected = BY_NAME["MLAAB-additive"].expected(exact, [x.double()], {"window_size": 5, "head_split": (1, 1, 2)})
+    with running_on(instruction_set, threads=5):
+        actual = fused_view(layer)(x)
+        found = [actual - x, *gradients(actual, list(layer.parameters()))]
+    assert_near(found, [expected - x, *gradients(expected, list(exact.parameters()))], 5 * LIMITS[False])
+
+
+@needs_kernels
+@torch.no_grad()
+def test_adr_takes_similarities_of_any_range():
+    layer, (dictionary, similarity, x) = randomise(al.ADR(16), 1), BY_NAME["ADR"].inputs(2, 16, 5, 7)
+    for offset in (-50, 50):
+        inputs = dictionary, torch.randn_like(similarity) + offset, x
+        assert_near(fused_view(layer)(*inputs), layer(*inputs), 1e-4)
 
 
 @every_instruction_set
@@ -143,14 +177,14 @@ def test_gelu_and_its_slope_over_the_whole_range(instruction_set):
 
 
 @every_instruction_set
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", [name for name in BLOCKS if name != "ADR"])
 def test_nan_reaches_the_output_and_spares_other_samples(instruction_set, name):
     case = BY_NAME[name]
     inputs = case.inputs(2, 16, 5, 19)
     inputs[0][0, 3, 2, 2] = torch.nan
     with running_on(instruction_set), torch.no_grad():
         out = tree_leaves(al.fuse(case.small().eval())(*inputs))[0]
-    assert out[0, :, 2, 2].isnan().all()
+    assert out[0, :, 1:4, 1:4].isnan().all(0).any() if name in ("FEM", "ShiftConv") else out[0, :, 2, 2].isnan().all()
     assert out[1].isfinite().all()
 
 

@@ -3,6 +3,7 @@
 // A request on standard input is the kernel's name, some blocks of memory and the arguments. The answer is the
 // status, the message and the blocks. Each block is allocated on its own, so a sanitiser sees any access beyond it.
 #include <cstdint>
+#include <cstdio>
 #include <iostream>
 #include <string>
 #include <vector>
@@ -28,12 +29,12 @@ int main() {
     const std::vector<char> kernel = read_block();
     std::vector<std::vector<char>> blocks(read<std::int64_t>());
     for (std::vector<char>& block : blocks) block = read_block();
-    std::vector<std::vector<char>> names(read<std::int64_t>());
-    std::vector<Argument> arguments;
-    for (std::vector<char>& name : names) {
-      name = read_block();
+    std::vector<Argument> arguments(read<std::int64_t>());
+    for (Argument& argument : arguments) {
+      std::snprintf(argument.name, sizeof argument.name, "%s", read_block().data());
       const std::int64_t block = read<std::int64_t>(), offset = read<std::int64_t>();
-      arguments.push_back({name.data(), block < 0 ? nullptr : blocks[block].data() + offset, read<double>()});
+      argument.data = block < 0 ? nullptr : blocks[block].data() + offset;
+      argument.number = read<double>();
     }
 
     char message[256] = {};

@@ -101,9 +101,18 @@ def test_the_other_operations_are_shared_evenly(threads, batch, side, stages):
 
 
 @pytest.mark.parametrize("threads", [16, 64])
-@pytest.mark.parametrize("name", ["HAB", "ATDLayer"])
+@pytest.mark.parametrize(("batch", "side"), [(1, 256), (4, 48), (4, 32), (4, 64)])
+def test_mlaan_is_shared_evenly_forward_and_backward(threads, batch, side, stages):
+    with running_on(library.active.name, threads):
+        al.fuse(al.MLAAB(4, kernel="additive"))(torch.randn(batch, 4, side, side)).sum().backward()
+    assert [kernel for kernel, _ in stages] == 2 * ["mlaab_forward"] + 4 * ["mlaab_backward"]
+    assert uneven(stages) == []
+
+
+@pytest.mark.parametrize("threads", [16, 64])
+@pytest.mark.parametrize("name", ["HAB", "ATDLayer", "MLAW-softmax", "TDCA"])
 @torch.no_grad()
-def test_the_transformers_share_an_image_evenly(name, threads, stages):
+def test_inference_shares_an_image_evenly(name, threads, stages):
     with running_on(library.active.name, threads):
         al.fuse(BY_NAME[name].build(4).eval())(*BY_NAME[name].inputs(1, 4, 256, 256))
     assert uneven(stages) == []

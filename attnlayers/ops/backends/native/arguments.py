@@ -12,8 +12,10 @@ from ...neighbourhoods import Categories, Neighbourhood, Overlapping, Tiles
 Named = dict[str, Tensor | float | None]
 
 
-def dense(name: str, tensor: Tensor | None, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Named:
-    """A contiguous tensor, such as a parameter. None gives no argument."""
+def dense(
+    name: str, tensor: Tensor | None, shape: Sequence[int] | None = None, dtype: torch.dtype = torch.float32
+) -> Named:
+    """A contiguous tensor, such as a parameter, of this shape if one is given. None gives no argument."""
     if tensor is None:
         return {}
     _check(name, tensor, shape, dtype)
@@ -74,10 +76,10 @@ def listed(neighbourhood: Neighbourhood, q: Tensor, k: Tensor, with_table: bool)
     return arguments | {"key_pixels": k.shape[1] * k.shape[2]}
 
 
-def _check(name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype) -> None:
-    if not tensor.is_cpu or tensor.dtype != dtype or tensor.shape != tuple(shape):
+def _check(name: str, tensor: Tensor, shape: Sequence[int] | None, dtype: torch.dtype) -> None:
+    if not tensor.is_cpu or tensor.dtype != dtype or (shape is not None and tensor.shape != tuple(shape)):
         found = f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}"
-        raise ValueError(f"{name} must be {dtype} {tuple(shape)} on the CPU, not {found}")
+        raise ValueError(f"{name} must be {dtype} {tuple(shape or tensor.shape)} on the CPU, not {found}")
 
 
 def _token_step(tensor: Tensor) -> int:

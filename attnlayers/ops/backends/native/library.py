@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import struct
 import sys
 from collections.abc import Mapping
 from importlib.resources import files
@@ -31,12 +32,9 @@ INSTRUCTION_SETS = {  # the best comes first
     "neon": InstructionSet("NEON", (), ()),
 }
 _IS_ARM = platform.machine().lower() in ("aarch64", "arm64")  # every such processor has NEON
-INTERFACE_VERSION = 4  # as in csrc/interface.h
+INTERFACE_VERSION = 5  # as in csrc/interface.h
 _OUT_OF_MEMORY, _BAD_INDEX = 1, 3  # each a Status of csrc/interface.h
-
-
-class _Argument(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("data", ctypes.c_void_p), ("number", ctypes.c_double))
+_ARGUMENT = "47sxPd"  # the layout of its Argument: a name that ends in a zero, an address and a number
 
 
 class Library:
@@ -65,14 +63,14 @@ class Library:
 
     def run(self, kernel: str, arguments: Mapping[str, Tensor | float]) -> None:
         """Call a kernel, without the GIL."""
-        entries = [
-            _Argument(name.encode(), value.data_ptr(), bytes_spanned(value))
-            if isinstance(value, Tensor)
-            else _Argument(name.encode(), number=value)
-            for name, value in arguments.items()
-        ]
-        array, message = (_Argument * len(entries))(*entries), ctypes.create_string_buffer(256)
-        status = self._run(kernel.encode(), array, len(entries), self._parallel, message, len(message))
+        fields: list[bytes | float] = []
+        for name, value in arguments.items():
+            if isinstance(value, Tensor):
+                fields += (name.encode(), value.data_ptr(), bytes_spanned(value))
+            else:
+                fields += (name.encode(), 0, value)
+        packed, message = struct.pack(_ARGUMENT * len(arguments), *fields), ctypes.create_string_buffer(256)
+        status = self._run(kernel.encode(), packed, len(arguments), self._parallel, message, len(message))
         raise_for_status(kernel, status, message.value.decode())
 
 

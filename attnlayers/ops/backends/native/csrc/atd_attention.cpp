@@ -1,4 +1,6 @@
 // The three attentions of an ATDLayer. The categories are known only after the first pass, so there are two.
+#include <numeric>
+
 #include "attention.h"
 #include "kernels.h"
 #include "modules.h"
@@ -26,10 +28,7 @@ class DictionaryAttention {
   void attend(const Group& group, Panel normalised, Panel residual) {
     const Index pixels = group.queries.size();
     query_.apply(normalised, pixels, queries_);
-    for (Index pixel = 0; pixel < pixels; pixel += kLanes) {
-      const Floats factor = inverse_length(queries_, reduced_, pixel) * kLog2OfE;
-      for (Index channel = 0; channel < reduced_; ++channel) queries_(channel, pixel) *= factor;
-    }
+    scale_to_length(queries_, reduced_, pixels, kLog2OfE, queries_);
     const Matrix keys = {keys_ + group.sample * entries_ * reduced_, entries_, reduced_, reduced_, 1};
     multiply(Factor(keys, false), queries_, pixels, similarity_);
     for (Index pixel = 0; pixel < pixels; pixel += kLanes) {
@@ -74,6 +73,30 @@ class DictionaryAttention {
 AttentionPanels split_qkv(Panel qkv, Index channels) { return {qkv, qkv.from(channels), qkv.from(2 * channels), qkv}; }
 
 }  // namespace
+
+// out = TDCA(x), for that layer alone.
+void atd_dictionary(const Call& call) {
+  constexpr Index kPixelsAtOnce = 64;
+  const Index channels = call.integer("channels"), pixels = call.integer("height") * call.integer("width");
+  const Index runs = divide_up(pixels, kPixelsAtOnce);
+  const Maps input(call, "x", channels), output(call, "out", channels);
+  Tasks tasks(call, call.integer("batch") * runs);
+  call.run([&](int) {
+    DictionaryAttention dictionary(call, channels, kPixelsAtOnce);
+    const Buffer values(channels, kPixelsAtOnce), retrieved(channels, kPixelsAtOnce);
+    Group group;
+    for (Index task; tasks.take(task);) {
+      const Index first = task % runs * kPixelsAtOnce, count = std::min(kPixelsAtOnce, pixels - first);
+      group.sample = task / runs;
+      group.queries.resize(count);
+      std::iota(group.queries.begin(), group.queries.end(), first);
+      load_tokens(input.tokens(group.sample, first), count, channels, values);
+      retrieved.clear();
+      dictionary.attend(group, values, retrieved);
+      store_tokens(retrieved, count, channels, output.tokens(group.sample, first));
+    }
+  });
+}
 
 // out = x + WindowAttention(qkv) + TDCA(norm(x)), with qkv = Linear(norm(x)), which is stored for the second pass.
 void atd_windows(const Call& call) {

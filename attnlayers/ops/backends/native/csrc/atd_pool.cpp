@@ -15,7 +15,8 @@ constexpr float kEpsilon = 1e-5f;
 // One worker's statistics of each entry's similarity. The sums are of its difference from the first pixel's, so that
 // the variance does not come from subtracting two nearly equal numbers.
 struct Statistics {
-  explicit Statistics(Index entries) : sum(entries), squares(entries), lowest(entries, 1), highest(entries, 0) {}
+  explicit Statistics(Index entries)
+      : sum(entries), squares(entries), lowest(entries, kInfinity), highest(entries, -kInfinity) {}
 
   void add(Tokens similarity, Index first, Index last) {
     const Index entries = sum.size();

@@ -98,8 +98,9 @@ class Worker {
   }
 
   // Adds what this worker has kept apart for some positions of a sample, if anything.
-  void add_sums_kept_apart(Index sample, Index first, Index last) const {
-    for (Index position = first; sample == apart_.sample && position < last; ++position) {
+  void add_sums_kept_apart(Share positions) const {
+    const Index sample = positions.sample;
+    for (Index position = positions.first; sample == apart_.sample && position < positions.last; ++position) {
       if (apart_.starts[position] < 0) continue;
       const float* sums = &apart_.sums[apart_.starts[position]];
       add_to_token(sums, key_width_, k_gradient_.tokens(sample, position, apart_.head * key_width_).data);
@@ -272,18 +273,12 @@ void attention_backward(const Call& call) {
   const Neighbourhood neighbourhood(call);
   const BiasTable bias(call, "table", neighbourhood, heads);
   const Blocks blocks(neighbourhood, heads);
-  std::vector<std::unique_ptr<Worker>> workers(call.threads);
+  WorkerStates<Worker> workers(call, [&](int number) { return Worker(call, neighbourhood, bias, number); });
   for_each_team(call, [&](Team& team) {
-    team.share(blocks.pairs_before, [&](Share share) {
-      std::unique_ptr<Worker>& worker = workers[share.worker];
-      if (!worker) worker = std::make_unique<Worker>(call, neighbourhood, bias, share.worker);
-      worker->run(blocks, share);
-    });
+    team.share(blocks.pairs_before, [&](Share share) { workers[share].run(blocks, share); });
     if (team.size == 1) return;
     team.share(neighbourhood.key_pixels(), [&](Share positions) {
-      for (const std::unique_ptr<Worker>& worker : workers) {
-        if (worker) worker->add_sums_kept_apart(positions.sample, positions.first, positions.last);
-      }
+      workers.for_each([&](const Worker& worker) { worker.add_sums_kept_apart(positions); });
     });
   });
 }

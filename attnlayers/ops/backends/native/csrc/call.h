@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -101,6 +102,31 @@ class Team {
 // Calls work(team) until every sample has been in a team. A worker takes whole samples, which then stay in its cache,
 // as long as there is one for every worker. All workers then share the remaining samples.
 void for_each_team(const Call& call, const std::function<void(Team&)>& work);
+
+// Each worker's own state, such as its buffers. The worker makes it when it gets its first share.
+template <class State>
+class WorkerStates {
+ public:
+  WorkerStates(const Call& call, std::function<State(int)> make) : make_(make), states_(call.threads) {}
+
+  State& operator[](Share share) {
+    std::unique_ptr<State>& state = states_[share.worker];
+    if (!state) state.reset(new State(make_(share.worker)));
+    return *state;
+  }
+
+  // In the order of the workers.
+  template <class Visit>
+  void for_each(Visit visit) const {
+    for (const std::unique_ptr<State>& state : states_) {
+      if (state) visit(*state);
+    }
+  }
+
+ private:
+  const std::function<State(int)> make_;
+  std::vector<std::unique_ptr<State>> states_;
+};
 
 // A batch of channels-last maps. The arguments `NAME.sample_step` and `NAME.token_step` are its strides.
 struct Maps {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <limits>
+#include <type_traits>
 
 #include "vectors.h"
 
@@ -27,14 +28,39 @@ struct Bundle {
 
 constexpr int kBundleSize = 4;
 
+// Calls visit(first pixel, size) for bundles of vectors that cover these pixels. The size is a std::integral_constant.
+template <class Visit>
+[[gnu::always_inline]] inline void for_each_bundle_of(Index pixels, Visit visit) {
+  Index first = 0;
+  for (; first + (kBundleSize - 1) * kLanes < pixels; first += kBundleSize * kLanes) {
+    visit(first, std::integral_constant<int, kBundleSize>());
+  }
+  for (; first + kLanes < pixels; first += 2 * kLanes) visit(first, std::integral_constant<int, 2>());
+  if (first < pixels) visit(first, std::integral_constant<int, 1>());
+}
+
 // Calls visit(first, bundle) for the vectors 0 to count - 1, in bundles that read(number) fills.
 template <class Read, class Visit>
 [[gnu::always_inline]] inline void for_each_bundle(Index count, Read read, Visit visit) {
-  Index first = 0;
-  for (; first + kBundleSize <= count; first += kBundleSize) {
-    visit(first, Bundle<kBundleSize>::of([&](int part) { return read(first + part); }));
+  for_each_bundle_of(count * kLanes, [&](Index pixel, auto size) __attribute__((always_inline)) {
+    const Index first = pixel / kLanes;
+    visit(first, Bundle<decltype(size)::value>::of([&](int part) { return read(first + part); }));
+  });
+}
+
+// For each part of a bundle, the sum of term(channel, part) over the channels.
+template <int kCount, class Term>
+[[gnu::always_inline]] inline Bundle<kCount> sum_channels(Index channels, Term term) {
+  Bundle<kCount> even{}, odd{};
+  Index channel = 0;
+  for (; channel + 2 <= channels; channel += 2) {
+    UNROLLED for (int part = 0; part < kCount; ++part) {
+      even.parts[part] += term(channel, part);
+      odd.parts[part] += term(channel + 1, part);
+    }
   }
-  for (; first < count; ++first) visit(first, Bundle<1>{{read(first)}});
+  return Bundle<kCount>::of(
+      [&](int part) { return even[part] + odd[part] + (channel < channels ? term(channel, part) : Floats{}); });
 }
 
 // The coefficients go from the highest power to the constant.
@@ -81,6 +107,15 @@ template <int kCount>
 
 // GELU and its derivative, given normal_tail of the same values.
 inline Floats gelu(Floats x, Floats tail) { return maximum(Floats{}, x) - capped_magnitude(x) * tail; }
+
+// Calls write(number, GELU(read(number))) for the vectors 0 to count - 1.
+template <class Read, class Write>
+[[gnu::always_inline]] inline void write_gelu(Index count, Read read, Write write) {
+  for_each_bundle(count, read, [=](Index first, auto values) {
+    const auto tails = normal_tail(values);
+    UNROLLED for (int part = 0; part < values.kSize; ++part) write(first + part, gelu(values[part], tails[part]));
+  });
+}
 
 template <int kCount>
 [[gnu::always_inline]] inline Bundle<kCount> gelu_slopes(Bundle<kCount> x, Bundle<kCount> tail) {

@@ -28,8 +28,12 @@ class ChannelSums {
 
 class LinearGradient {
  public:
-  LinearGradient(Index inputs, Index outputs, bool bf16)
-      : inputs_(inputs), outputs_(outputs), bf16_(bf16), weight_(outputs, inputs), bias_(outputs) {
+  explicit LinearGradient(const Factor& weight)
+      : inputs_(weight.matrix.depth),
+        outputs_(weight.matrix.rows),
+        bf16_(weight.rounded),
+        weight_(outputs_, inputs_),
+        bias_(outputs_) {
     weight_.clear();
   }
 
@@ -42,9 +46,7 @@ class LinearGradient {
 
   void add_to(float* weight_gradient, float* bias_gradient) const {
     for (Index output = 0; output < outputs_; ++output) {
-      for (Index input = 0; input < inputs_; ++input) {
-        weight_gradient[output * inputs_ + input] += weight_.row(output)[input];
-      }
+      add_to_token(weight_.row(output), inputs_, weight_gradient + output * inputs_);
     }
     bias_.add_to(bias_gradient);
   }
@@ -69,22 +71,29 @@ class NormGradient {
   void add(Panel input, Panel output_gradient, Index pixels, Panel input_gradient) const {
     const Index channels = norm_.channels;
     const float* weight = norm_.weight;
-    for (Index pixel = 0; pixel < pixels; pixel += kLanes) {
-      const LayerNorm::Moments moments = norm_.moments(input, pixel);
-      const auto standard = [=](Index channel) {
-        return (input(channel, pixel) - moments.mean) * moments.inverse_deviation;
+    for_each_bundle_of(pixels, [=](Index pixel, auto count) {
+      constexpr int kCount = decltype(count)::value;
+      const Panel values = input.from(0, pixel), gradients = output_gradient.from(0, pixel);
+      const auto moments = norm_.moments<kCount>(values);
+      const auto standard = [=](Index channel, int part) {
+        return (values(channel, part * kLanes) - moments.mean[part]) * moments.inverse_deviation[part];
       };
-      const auto slope = [=](Index channel) { return output_gradient(channel, pixel) * weight[channel]; };
-      const Floats mean_slope = sum_of(channels, slope) / float(channels);
-      const Floats correlation =
-          sum_of(channels, [=](Index channel) { return slope(channel) * standard(channel); }) / float(channels);
+      const auto slope = [=](Index channel, int part) { return gradients(channel, part * kLanes) * weight[channel]; };
+      const auto slopes = sum_channels<kCount>(channels, slope);
+      const auto products = sum_channels<kCount>(
+          channels, [=](Index channel, int part) { return slope(channel, part) * standard(channel, part); });
+      const float share = 1.0f / channels;
       for (Index channel = 0; channel < channels; ++channel) {
-        const Floats value = standard(channel), gradient = output_gradient(channel, pixel);
-        input_gradient(channel, pixel) +=
-            (slope(channel) - mean_slope - value * correlation) * moments.inverse_deviation;
-        weight_.add(channel, gradient * value);
+        Floats weight_gradient{};
+        UNROLLED for (int part = 0; part < kCount; ++part) {
+          const Floats value = standard(channel, part), common = (slopes[part] + value * products[part]) * share;
+          weight_gradient += gradients(channel, part * kLanes) * value;
+          input_gradient(channel, pixel + part * kLanes) +=
+              (slope(channel, part) - common) * moments.inverse_deviation[part];
+        }
+        weight_.add(channel, weight_gradient);
       }
-    }
+    });
     bias_.add(output_gradient, pixels);
   }
 

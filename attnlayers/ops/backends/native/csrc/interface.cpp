@@ -25,6 +25,7 @@ int attnlayers_run(const char* kernel, const Argument* arguments, int count, Par
         {"mlaab_backward", mlaab_backward},
         {"hat_block", hat_block},
         {"convolution", convolution},
+        {"atd_dictionary", atd_dictionary},
         {"atd_windows", atd_windows},
         {"atd_categories", atd_categories},
         {"atd_feed_forward", atd_feed_forward},

@@ -2,11 +2,11 @@
 #pragma once
 
 // Raise this, and INTERFACE_VERSION in library.py, with any change to the arguments of a kernel.
-constexpr int kInterfaceVersion = 4;
+constexpr int kInterfaceVersion = 5;
 
 // A tensor's address and the number of bytes that it spans, or else only a number.
 struct Argument {
-  const char* name;
+  char name[48];
   void* data;
   double number;
 };

@@ -15,6 +15,7 @@ void mlaab_forward(const Call& call);
 void mlaab_backward(const Call& call);
 void hat_block(const Call& call);
 void convolution(const Call& call);
+void atd_dictionary(const Call& call);
 void atd_windows(const Call& call);
 void atd_categories(const Call& call);
 void atd_feed_forward(const Call& call);

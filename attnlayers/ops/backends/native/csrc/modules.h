@@ -31,27 +31,37 @@ struct LayerNorm {
         epsilon(call.real(name + ".eps")),
         channels(width) {}
 
+  template <int kCount>
   struct Moments {
-    Floats mean, inverse_deviation;
+    Bundle<kCount> mean, inverse_deviation;
   };
 
-  Moments moments(Panel input, Index pixel) const {
+  // Of kCount vectors of pixels.
+  template <int kCount>
+  Moments<kCount> moments(Panel input) const {
     const float share = 1.0f / channels;
-    const Floats mean = share * sum_of(channels, [=](Index channel) { return load(input.row(channel) + pixel); });
-    const Floats variance = share * sum_of(channels, [=](Index channel) {
-                              const Floats centred = input(channel, pixel) - mean;
-                              return centred * centred;
-                            });
-    return {mean, 1.0f / square_root(variance + epsilon)};
+    const auto sums = sum_channels<kCount>(
+        channels, [=](Index channel, int part) { return load(input.row(channel) + part * kLanes); });
+    const auto mean = Bundle<kCount>::of([&](int part) { return share * sums[part]; });
+    const auto squares = sum_channels<kCount>(channels, [=](Index channel, int part) {
+      const Floats centred = input(channel, part * kLanes) - mean[part];
+      return centred * centred;
+    });
+    return {mean, Bundle<kCount>::of([&](int part) { return 1.0f / square_root(share * squares[part] + epsilon); })};
   }
 
   void apply(Panel input, Index pixels, Panel out) const {
-    for (Index pixel = 0; pixel < pixels; pixel += kLanes) {
-      const auto [mean, inverse_deviation] = moments(input, pixel);
+    for_each_bundle_of(pixels, [=, *this](Index pixel, auto count) {
+      constexpr int kCount = decltype(count)::value;
+      const auto found = moments<kCount>(input.from(0, pixel));
       for (Index channel = 0; channel < channels; ++channel) {
-        out(channel, pixel) = (input(channel, pixel) - mean) * inverse_deviation * weight[channel] + bias[channel];
+        const Floats gain = broadcast(weight[channel]), offset = broadcast(bias[channel]);
+        UNROLLED for (int part = 0; part < kCount; ++part) {
+          const Floats centred = input(channel, pixel + part * kLanes) - found.mean[part];
+          out(channel, pixel + part * kLanes) = centred * found.inverse_deviation[part] * gain + offset;
+        }
       }
-    }
+    });
   }
 
   // The same for one pixel whose channels lie side by side. `out` is padded with zeros to whole vectors.

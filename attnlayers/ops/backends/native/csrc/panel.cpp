@@ -78,14 +78,22 @@ void copy_tokens(Tokens tokens, Index count, Index channels, Panel rows) {
 
 void apply_gelu(Panel input, Index channels, Index pixels, Panel out) {
   for (Index channel = 0; channel < channels; ++channel) {
-    const auto read = [=](Index vector) { return load(input.row(channel) + vector * kLanes); };
-    for_each_bundle(divide_up(pixels, kLanes), read, [=](Index first, auto values) {
-      const auto tails = normal_tail(values);
-      UNROLLED for (int part = 0; part < values.kSize; ++part) {
-        out(channel, (first + part) * kLanes) = gelu(values[part], tails[part]);
-      }
-    });
+    write_gelu(
+        divide_up(pixels, kLanes), [=](Index vector) { return load(input.row(channel) + vector * kLanes); },
+        [=](Index vector, Floats value) { out(channel, vector * kLanes) = value; });
   }
+}
+
+void scale_to_length(Panel input, Index channels, Index pixels, float factor, Panel out) {
+  for_each_bundle_of(pixels, [=](Index pixel, auto count) {
+    constexpr int kCount = decltype(count)::value;
+    const auto inverses = inverse_lengths<kCount>(input.from(0, pixel), channels);
+    for (Index channel = 0; channel < channels; ++channel) {
+      UNROLLED for (int part = 0; part < kCount; ++part) {
+        out(channel, pixel + part * kLanes) = input(channel, pixel + part * kLanes) * (factor * inverses[part]);
+      }
+    }
+  });
 }
 
 Floats exponentiate(Panel scores, Index rows, Floats peak) {

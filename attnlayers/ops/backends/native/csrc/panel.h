@@ -72,11 +72,16 @@ inline void transpose(Panel source, Index rows, Index columns, Panel target) {
 
 void apply_gelu(Panel input, Index channels, Index pixels, Panel out);
 
-// One over each pixel's L2 norm, for a vector of pixels. As in ops.unit_norm, a zero vector stays zero.
-inline Floats inverse_length(Panel panel, Index channels, Index pixel) {
-  const Floats squares = sum_of(channels, [=](Index channel) { return panel(channel, pixel) * panel(channel, pixel); });
-  return 1.0f / square_root(maximum(broadcast(1e-24f), squares));
+// One over each pixel's L2 norm, for kCount vectors of pixels. As in ops.unit_norm, a zero vector stays zero.
+template <int kCount>
+inline Bundle<kCount> inverse_lengths(Panel panel, Index channels) {
+  const auto squares = sum_channels<kCount>(
+      channels, [=](Index channel, int part) { return panel(channel, part * kLanes) * panel(channel, part * kLanes); });
+  return Bundle<kCount>::of([&](int part) { return 1.0f / square_root(maximum(broadcast(1e-24f), squares[part])); });
 }
+
+// out = factor times ops.unit_norm of each pixel's channels.
+void scale_to_length(Panel input, Index channels, Index pixels, float factor, Panel out);
 
 inline void scale_rows(Panel input, Index channels, Index pixels, float factor, Panel out) {
   for (Index channel = 0; channel < channels; ++channel) {

@@ -47,6 +47,7 @@ void multiply_tiles(const Block& block, Index first_row, Index last_row) {
       UNROLLED for (int row = 0; row < kRows; ++row) {
         const float* addend = block.addend_row(top + row);
         UNROLLED for (int vector = 0; vector < kVectors; ++vector) sums[row][vector] += load(addend + vector * kLanes);
+        if (!block.addends.row_offsets) __builtin_prefetch(addend + kTileColumns);
       }
     }
 
