@@ -84,10 +84,10 @@ class LinearAttention(nn.Module):
         Raises:
             ValueError: If ``x`` or the mask has another shape.
         """
-        x = ops.channels_last(x, self.dim)
-        heads = ops.split_heads(ops.to_tokens(x), self.num_heads)
+        tokens = ops.to_tokens(x, self.dim).contiguous()
+        heads = ops.split_heads(tokens, self.num_heads)
         retrieved = ops.linear_attention(heads, self.key_memory, self.value_memory, mask=mask)
-        return x + ops.to_map(ops.merge_heads(retrieved))
+        return ops.to_map(tokens + ops.merge_heads(retrieved))
 
     def extra_repr(self) -> str:
         """Describe the settings, for printing."""

@@ -2,7 +2,6 @@
 #include "linear_attention.h"
 
 #include <cmath>
-#include <vector>
 
 #include "kernels.h"
 
@@ -10,15 +9,14 @@ namespace {
 
 class Workers {
  public:
-  explicit Workers(const LinearAttention& layer) : layer_(layer) {
-    for (int worker = 0; worker < layer.call.threads; ++worker) workers_.emplace_back(layer);
-  }
+  explicit Workers(const LinearAttention& layer)
+      : layer_(layer), workers_(layer.call, [&layer](int) { return TileWorker(layer); }) {}
 
   // Runs one stage. A worker gets the same tiles in each.
   void for_each_tile(Team& team, const std::function<void(const TileWorker&)>& stage) {
     const Index tiles_in_sample = layer_.heads * layer_.tiles_in_map;
     team.share(tiles_in_sample, [&](Share share) {
-      TileWorker& worker = workers_[share.worker];
+      TileWorker& worker = workers_[share];
       for (Index item = share.first; item < share.last; ++item) {
         worker.tile = layer_.tile(team, (share.sample - team.first_sample) * tiles_in_sample + item);
         stage(worker);
@@ -28,17 +26,17 @@ class Workers {
 
   void add_up_gradients() const {
     float *keys = layer_.memory("keys.gradient"), *values = layer_.memory("values.gradient");
-    for (const TileWorker& worker : workers_) {
+    workers_.for_each([&](const TileWorker& worker) {
       for (Index row = 0; row < layer_.heads * layer_.slots; ++row) {
         add_to_token(worker.key_gradient.row(row), layer_.width, keys + row * layer_.width);
         add_to_token(worker.value_gradient.row(row), layer_.width, values + row * layer_.width);
       }
-    }
+    });
   }
 
  private:
   const LinearAttention& layer_;
-  std::vector<TileWorker> workers_;
+  WorkerStates<TileWorker> workers_;
 };
 
 // A row for each slot of each of a team's tiles.
