@@ -145,7 +145,7 @@ def derivatives(function, inputs, order):
     """The result, and its derivatives up to this order, each along fixed random directions."""
     found, generator = [[function(*inputs)]], torch.Generator().manual_seed(0)
     for step in range(1, order + 1):
-        loss = sum((y.sin() * torch.randn(y.shape, generator=generator)).sum() for y in found[-1])
+        loss = sum((y * (1 + y) * torch.randn(y.shape, generator=generator)).sum() for y in found[-1])
         found.append(torch.autograd.grad(loss, inputs, create_graph=step < order))
     return found
 
@@ -169,7 +169,7 @@ def test_linear_attention_and_its_first_three_derivatives(
     with forcing(backend, data.draw(st.integers(1, 3))):
         actual = derivatives(lambda x, *memories: ops.linear_attention(LAYOUTS[layout](x), *memories), inputs, order)
     for found, wanted in zip(actual, derivatives(exact, [x.double() for x in inputs], order), strict=True):
-        assert_near(found, wanted, 1e-4)
+        assert_near(found, wanted, LIMITS[torch.float32])
 
 
 @pytest.mark.parametrize("instruction_set", NAMES)
