@@ -23,6 +23,7 @@ MAX_STAGES = 16
 MAX_SIDE = 65_535
 SMALLEST_SIDE = 11  # the discriminator's patch
 _TRIM = 3  # what a stage's three unpadded convolutions take from each border
+_HEAD_TRIM = 1
 _ACTIVATION = partial(nn.LeakyReLU, 0.05)
 
 Size = tuple[int, int]
@@ -35,7 +36,7 @@ class LAGAN(ModelWithSettings):
     It learns from one picture, and turns noise into new ones like it, from coarse to fine:
 
         x = stage_0(head(noise))
-        x = enlarge(x) + stage_i(enlarge(x) + amplitude_i noise)      for each later stage
+        x = enlarge(x) + residual_scale stage_i(enlarge(x) + amplitude_i noise)      for each later stage
         image = (1 + tanh(tail(x))) / 2
 
     A stage is three convolutions with attention among them. `sample` draws images, `grow` adds a stage, and
@@ -52,6 +53,11 @@ class LAGAN(ModelWithSettings):
             addition to the paper.
         gain: The initial value of a learned factor on each of the discriminator's channels, or 0 for no such factor.
             This is our addition to the paper.
+        padding: With ``"zeros"``, as in ConSinGAN, the first stage can tell where the borders are. With ``"noise"``,
+            it gets a margin of noise and cannot, and the later stages and the tail repeat their outermost pixels.
+        row_embeddings: The number of learned vectors, spread evenly from top to bottom, that tell the first stage how
+            high each pixel is. With 0, as in the paper, there are none.
+        residual_scale: The factor on what each later stage adds. The paper's is 1.
         attn_layer: Replaces the attention, in the discriminator too. See `register_layer`.
         norm_layer: Replaces the generator's instance norms.
         act_layer: Replaces each leaky ReLU, in the discriminator too.
@@ -67,7 +73,12 @@ class LAGAN(ModelWithSettings):
     """
 
     amplitudes: Tensor
-    added_settings: ClassVar[dict[str, Any]] = dict.fromkeys(["attn_layer", "norm_layer", "act_layer"])
+    added_settings: ClassVar[dict[str, Any]] = {
+        "padding": "zeros",
+        "row_embeddings": 0,
+        "residual_scale": 1.0,
+        **dict.fromkeys(["attn_layer", "norm_layer", "act_layer"]),
+    }
 
     def __init__(
         self,
@@ -80,6 +91,9 @@ class LAGAN(ModelWithSettings):
         num_slots: int = 64,
         instance_norm: bool = True,
         gain: float = 1.5,
+        padding: Literal["zeros", "noise"] = "zeros",
+        row_embeddings: int = 0,
+        residual_scale: float = 1.0,
         attn_layer: Slot = None,
         norm_layer: Slot = None,
         act_layer: Slot = None,
@@ -92,6 +106,9 @@ class LAGAN(ModelWithSettings):
         check_int("num_slots", num_slots)
         check_flags(instance_norm=instance_norm)
         check_number("gain", gain, 0, 1000)
+        check_choice("padding", padding, ("zeros", "noise"))
+        check_int("row_embeddings", row_embeddings, 0)
+        check_number("residual_scale", residual_scale, 0, 1000)
         if attention == "none" and attn_layer is not None:
             raise ValueError("attention='none' removes the attention that attn_layer replaces; leave out one of them")
         if not instance_norm and norm_layer is not None:
@@ -102,17 +119,22 @@ class LAGAN(ModelWithSettings):
         super().__init__(in_chans)
         factory = Factory(device=device, dtype=dtype)
 
-        def unit(channels: int, padding: int = 0) -> nn.Module:
+        def unit(channels: int, zeros: int = 0) -> nn.Sequential:
             stock = partial(InstanceNorm, dim) if instance_norm else nn.Identity
             norm = build_part("norm_layer", norm_layer, stock, dim, factory)
-            conv = SpectralConv(channels, dim, factory, padding, bias=not instance_norm)
+            conv = SpectralConv(channels, dim, factory, zeros, bias=not instance_norm)
             return nn.Sequential(conv, norm, build_activation(act_layer, _ACTIVATION, factory))
 
-        self.head = unit(in_chans, padding=1)
+        self.pads_with_zeros = padding == "zeros"
+        self.head = unit(in_chans, zeros=_HEAD_TRIM if self.pads_with_zeros else 0)
+        if row_embeddings:
+            self.head.append(RowEmbedding(dim, row_embeddings, factory))
         self.stages = nn.ModuleList(
             _with_attention([unit(dim) for _ in range(3)], self.settings, factory) for _ in sizes
         )
-        self.tail = nn.Conv2d(dim, in_chans, 3, padding=1, **factory)
+        self.tail = nn.Conv2d(
+            dim, in_chans, 3, padding=1, padding_mode="zeros" if self.pads_with_zeros else "replicate", **factory
+        )
         self.register_buffer("amplitudes", torch.tensor([1.0] + [0.1] * (len(sizes) - 1), **factory))
 
     @property
@@ -135,11 +157,12 @@ class LAGAN(ModelWithSettings):
     def noise_shapes(self, size: Sequence[int] | None = None) -> list[tuple[int, int, int]]:
         """The (C, H, W) of each stage's input, for an image of this (height, width)."""
         size, shapes = self.size if size is None else _checked(size), []
+        first_margin = 0 if self.pads_with_zeros else _HEAD_TRIM + _TRIM
         for index, learned in enumerate(self.settings["sizes"]):
             # A norm needs more than one pixel.
             height, width = (max(2, round(a * b / c)) for a, b, c in zip(learned, size, self.size, strict=True))
-            margin, channels = (2 * _TRIM, self.settings["dim"]) if index else (0, self.in_chans)
-            shapes.append((channels, height + margin, width + margin))
+            margin, channels = (_TRIM, self.settings["dim"]) if index else (first_margin, self.in_chans)
+            shapes.append((channels, height + 2 * margin, width + 2 * margin))
         return shapes
 
     def noise(self, size: Sequence[int] | None = None, generator: torch.Generator | None = None) -> list[Tensor]:
@@ -166,11 +189,25 @@ class LAGAN(ModelWithSettings):
         """
         if isinstance(noise, Tensor) or len(noise) != len(self.stages):
             raise ValueError(f"expected a list of {len(self.stages)} maps from noise(); to draw images, call sample()")
-        x = self.head(channels_last(noise[0], self.in_chans))
-        x = self.stages[0](F.pad(_resize(x, [side + 2 for side in x.shape[2:]]), [_TRIM - 1] * 4))
-        for stage, z, amplitude in list(zip(self.stages, noise, self.amplitudes, strict=True))[1:]:
-            size = [side - 2 * _TRIM for side in z.shape[2:]]
-            x = _resize(x, size) + stage(_resize(x, z.shape[2:]).addcmul(z, amplitude))
+        return self.to_image(self.features(noise))
+
+    def features(self, noise: Sequence[Tensor], first: int = 0, x: Any = None) -> Tensor:
+        """Run one stage for each map of noise, from the stage ``first``. ``x`` is the output of the one before."""
+        for index, z in enumerate(noise, first):
+            if index == 0:
+                x = self.head(channels_last(z, self.in_chans))
+                if self.pads_with_zeros:
+                    x = F.pad(_resize(x, [side + 2 for side in x.shape[2:]]), [_TRIM - 1] * 4)
+                x = self.stages[0](x)
+            else:
+                enlarged = _resize(x, [side - 2 * _TRIM for side in z.shape[2:]])
+                x = _resize(x, z.shape[2:]) if self.pads_with_zeros else F.pad(enlarged, [_TRIM] * 4, "replicate")
+                detail = self.stages[index](x.addcmul(z, self.amplitudes[index]))
+                x = enlarged.add(detail, alpha=self.settings["residual_scale"])
+        return x
+
+    def to_image(self, x: Tensor) -> Tensor:
+        """Turn the last stage's `features` into images."""
         return (1 + self.tail(x).to(self.amplitudes.dtype).tanh()) / 2
 
     @torch.no_grad()
@@ -220,7 +257,33 @@ class PatchDiscriminator(nn.Sequential):
 
     def forward(self, input: Tensor) -> Tensor:
         """Score each patch. A higher score means more like the real image."""
-        return super().forward((2 * input - 1).contiguous(memory_format=torch.channels_last))
+        return super().forward(_centred(input))
+
+    def features(self, image: Tensor, depth: int) -> list[Tensor]:
+        """The activations after each of the first ``depth`` convolutions."""
+        x, found = _centred(image), list[Tensor]()
+        for part in self:
+            if len(found) < depth:
+                x = part(x)
+                found += [x] if isinstance(part, nn.Sequential) else []
+        return found
+
+
+class RowEmbedding(nn.Module):
+    """Adds a learned vector to each row of a map. A few vectors are interpolated to its height."""
+
+    def __init__(self, dim: int, count: int, factory: Factory) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(1, dim, count, 1, **factory))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Initialise the parameters again."""
+        nn.init.normal_(self.weight, std=0.5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map (B, C, H, W) to the same shape."""
+        return x + _resize(self.weight, (x.shape[2], 1))
 
 
 class Residual(nn.Module):
@@ -245,6 +308,10 @@ def _with_attention(units: list[nn.Module], settings: Mapping[str, Any], factory
     elif settings["attention"] == "self":
         units.insert(after, SelfAttention(dim, **factory))
     return nn.Sequential(*units)
+
+
+def _centred(image: Tensor) -> Tensor:
+    return (2 * image - 1).contiguous(memory_format=torch.channels_last)
 
 
 def _resize(x: Tensor, size: Sequence[int]) -> Tensor:

@@ -225,6 +225,7 @@ class Pyramid(Table, frozen=True):
     stages: Annotated[int, Meta(ge=1, le=16)] = 3
     min_side: Annotated[int, Meta(ge=11, le=1024)] = 25
     max_side: Annotated[int, Meta(ge=11, le=2048)] = 250
+    spacing: Literal["consingan", "geometric"] = "consingan"
 
     def __post_init__(self) -> None:
         if self.max_side < self.min_side:
@@ -234,38 +235,62 @@ class Pyramid(Table, frozen=True):
 class GanLoss(Table, frozen=True):
     kind: Literal["wgan-gp", "hinge"] = "wgan-gp"
     penalty: Weight = 0.1
+    penalty_every: Count = 1
     reconstruction: Weight = 10.0
+    reconstruction_every: Count = 1
+    reconstruction_noise: bool = True
     noise: Weight = 0.1
+    statistics: Weight = 0.0
+    bands: Annotated[int, Meta(ge=1, le=7)] = 1  # the smallest image has 7 rows of features
+    patches: Weight = 0.0
+
+
+class Crops(Table, frozen=True):
+    """What the discriminator sees of an image."""
+
+    size: Annotated[int, Meta(ge=11)] | None = None
+    count: Annotated[int, Meta(ge=1, le=256)] = 2
+    mirror: Annotated[int, Meta(ge=0, le=10)] = 0
 
 
 class GanOptimizer(Table, frozen=True):
+    kind: Literal["adam", "muon"] = "adam"
     lr: Positive = 5e-4
     betas: tuple[BelowOne, BelowOne] = (0.5, 0.999)
     discriminator_steps: Count = 1
     trained_stages: Count = 3
     stage_factor: Fraction = 0.1
+    frozen_reuse: Count = 1
     drop_at: Fraction = 0.8
 
 
 class GanRecipe(Table, frozen=True):
-    """The recipe of the single-image GAN. ``steps`` is the length of each stage."""
+    """The recipe of the single-image GAN."""
 
     model: Literal["lagan"] = "lagan"
     settings: dict[str, Any] = msgspec.field(default_factory=dict)
-    steps: Count = 2000
+    steps: Count | Annotated[tuple[Count, ...], Meta(min_length=1)] = 2000
     seed: Seed = 0
     ema: BelowOne = 0.0
     pyramid: Pyramid = Pyramid()
     loss: GanLoss = GanLoss()
+    crops: Crops = Crops()
     optimizer: GanOptimizer = GanOptimizer()
 
     def __post_init__(self) -> None:
         for key in self.settings.keys() & {"sizes", "in_chans"}:
             raise ValueError(f"settings.{key} comes from the image and the table 'pyramid'")
 
+    def stage_lengths(self) -> list[int]:
+        """The steps of each stage. The last number that ``steps`` gives holds for all further stages."""
+        given = (self.steps,) if isinstance(self.steps, int) else self.steps
+        return [given[min(stage, len(given) - 1)] for stage in range(self.pyramid.stages)]
+
     def idle_keys(self) -> IdleKeys:
         return _idle(
-            ("loss.penalty", self.loss.kind == "wgan-gp", "loss.kind", 'loss.kind = "wgan-gp"'),
+            ("loss.penalty loss.penalty_every", self.loss.kind == "wgan-gp", "loss.kind", 'loss.kind = "wgan-gp"'),
+            ("loss.bands", self.loss.statistics, "loss.statistics", "loss.statistics"),
+            ("crops.count", self.crops.size, "crops.size", "crops.size"),
             (
                 "optimizer.stage_factor",
                 self.optimizer.trained_stages > 1,

@@ -53,10 +53,12 @@ def _without_idle_alpha(image: Tensor) -> Tensor:
 
 
 def stage_sizes(height: int, width: int, settings: Pyramid) -> list[tuple[int, int]]:
-    """ConSinGAN's spacing, which puts more of the stages at low resolutions.
+    """The (height, width) of each stage. ConSinGAN's spacing puts more of the stages at low resolutions.
 
     >>> stage_sizes(250, 250, Pyramid(stages=4, max_side=100))
     [(25, 25), (35, 35), (63, 63), (100, 100)]
+    >>> stage_sizes(250, 250, Pyramid(stages=4, max_side=100, spacing="geometric"))
+    [(25, 25), (40, 40), (63, 63), (100, 100)]
     """
     shorter, aspect = min(height, width), max(height, width) / min(height, width)
     # A long strip would be left with no finer stage than its first, so for it max_side bounds the area instead.
@@ -64,5 +66,7 @@ def stage_sizes(height: int, width: int, settings: Pyramid) -> list[tuple[int, i
     last = min(shorter, max(settings.max_side / aspect, strip, settings.min_side))
     n = settings.stages - 1
     powers = [(n - 1) * math.log(n - i) / math.log(n) + 1 if n > 1 else 1 for i in range(n)]
+    if settings.spacing == "geometric":
+        powers = [n - i for i in range(n)]
     sides = [last * (settings.min_side / last) ** (power / n) for power in powers] + [last]
     return [(round(height * side / shorter), round(width * side / shorter)) for side in sides]

@@ -55,7 +55,7 @@ class GanRun(Run[GanRecipe]):
         torch.manual_seed(self.recipe.seed)
         if stored is None:
             made = create_model("lagan", in_chans=first.shape[1], sizes=[first.shape[2:]], **self.recipe.settings)
-            self.record = Record(self.recipe, config_of(made), "", self.recipe.steps * len(self.pyramid))
+            self.record = Record(self.recipe, config_of(made), "", sum(self.recipe.stage_lengths()))
             state: dict[str, Tensor] = {}
         else:
             (self.record, state), path = stored, self.out / CHECKPOINT
@@ -75,11 +75,12 @@ class GanRun(Run[GanRecipe]):
             self.reporter.say("The GAN uses neither bf16 nor compilation, because of its gradient penalty")
 
     def _complete(self) -> None:
-        length, settings = self.recipe.steps, self.recipe.optimizer
+        lengths, settings = self.recipe.stage_lengths(), self.recipe.optimizer
         for stage in range(len(self.learner.generator.stages), len(self.pyramid) + 1):
             if stage > len(self.learner.generator.stages):
                 self._grow(self.pyramid[stage - 1])
-            for step in self.steps(range(self.record.step - (stage - 1) * length, length)):
+            length = lengths[stage - 1]
+            for step in self.steps(range(self.record.step - sum(lengths[: stage - 1]), length)):
                 lr = settings.lr * (0.1 if step >= settings.drop_at * length else 1)
                 with training_precision(self.device):
                     loss = self.learner.step(step, lr)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from attnlayers.training.restoration.optimizers import Muon
+from attnlayers.training.muon import Muon
 from attnlayers.training.state import MovingAverage
 
 
