@@ -81,10 +81,11 @@ def test_a_step_never_waits_for_the_device(name, optimizer, untrained_timm):
     assert waits.names == ["__float__"]
 
 
-def test_the_gans_step_never_waits_for_the_device():
+@pytest.mark.parametrize("recipe", ["lagan/paper", "lagan/cpu"])
+def test_the_gans_step_never_waits_for_the_device(recipe):
     generator = small("lagan")
     pyramid = [torch.rand(1, 3, *size) for size in generator.settings["sizes"]]
-    learner = GanLearner(generator, generator.discriminator(), pyramid, load_recipe("lagan/paper"))
+    learner = GanLearner(generator, generator.discriminator(), pyramid, load_recipe(recipe))
     with Waits() as waits:
         learner.step(0, 1e-3)
     assert waits.names == []

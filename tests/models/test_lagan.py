@@ -11,10 +11,31 @@ from ..helpers import FIXTURES, small
 
 
 @pytest.mark.parametrize("size", [None, (1, 1), (2, 90), (61, 13)])
-def test_samples_have_any_size(size):
-    images = small("lagan", in_chans=4).sample(2, size=size)
+@pytest.mark.parametrize("settings", [{}, {"padding": "noise", "row_embeddings": 4}], ids=["paper", "ours"])
+def test_samples_have_any_size(size, settings):
+    images = small("lagan", in_chans=4, **settings).sample(2, size=size)
     assert images.shape == (2, 4, *(size or (17, 20)))
     assert 0 <= images.min() < images.max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("padding", "row_embeddings", "varies"),
+    [("zeros", 0, [True, True]), ("noise", 0, [False, False]), ("noise", 3, [True, False])],
+)
+def test_only_zeros_and_row_embeddings_tell_a_pixel_where_it_is(padding, row_embeddings, varies):
+    model = small("lagan", padding=padding, row_embeddings=row_embeddings, instance_norm=False).double()
+    image = model([torch.ones_like(z) for z in model.noise()])
+    assert [image.diff(dim=axis).abs().max().item() > 1e-9 for axis in (2, 3)] == varies
+
+
+def test_the_residual_scale_weighs_what_a_later_stage_adds():
+    models = [small("lagan", residual_scale=scale).double() for scale in (0, 0.25, 1)]
+    noise = models[0].noise()
+    for model in models:
+        model.load_state_dict(models[0].state_dict())
+    nothing, quarter, whole = (model.features(noise) for model in models)
+    assert not whole.allclose(nothing)
+    assert_close(quarter, nothing.lerp(whole, 0.25))
 
 
 def test_a_seed_decides_the_samples_whatever_the_count_and_the_mode():

@@ -15,18 +15,27 @@ from attnlayers.training.checkpoint import CHECKPOINT, load_checkpoint
 from attnlayers.training.gan import run as gan_run
 from attnlayers.training.gan.learner import GanLearner
 from attnlayers.training.gan.pyramid import read_pyramid, stage_sizes
-from attnlayers.training.recipe import shipped_recipes
+from attnlayers.training.recipe import load_recipe, shipped_recipes
 from attnlayers.training.schemas import Pyramid
 
 from ...helpers import FIXTURES, noise, read, run, write
 
 STORED = FIXTURES / "gan-checkpoint-v1"
 NOISE = FIXTURES / "checkpoint-v1/images/noise.png"
+# All of lagan/cpu's parts in a few steps. The second stage has crops, and draws from two pools.
+TINY = ["steps=[2,10]", "settings.dim=4", "pyramid.stages=2", "pyramid.max_side=30", "crops.size=12"]
+TINY += ["optimizer.frozen_reuse=1"]
 
 
-@pytest.fixture
-def image(tmp_path):
-    return write(tmp_path / "photo.png", samples.coffee()[::8, ::8])
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("gan") / "photo.png", samples.coffee()[::8, ::8])
+
+
+@pytest.fixture(scope="module")
+def plain_sample(image):
+    assert train(image, image.with_name("plain")).code == 0
+    return al.from_pretrained(image.with_name("plain") / "model").sample(seed=0)
 
 
 def train(image, out, *overrides, recipe=STORED / "recipe.toml"):
@@ -62,7 +71,9 @@ def test_it_learns_the_picture(image, tmp_path):
 def test_every_shipped_recipe_leaves_a_model_and_a_sheet_for_each_stage(name, image, tmp_path):
     assert train(image, tmp_path / "run", "steps=1", "settings.dim=8", recipe=name).code == 0
     stages = sorted((tmp_path / "run").glob("stage-*"))
-    assert [len(al.from_pretrained(stage).stages) for stage in stages] == [1, 2, 3, 4][: max(len(stages), 3)]
+    assert [len(al.from_pretrained(stage).stages) for stage in stages] == [
+        *range(1, load_recipe(name).pyramid.stages + 1)
+    ]
     assert all(read(stage / "contact-sheet.png").std() > 5 for stage in stages)
     assert al.from_pretrained(tmp_path / "run/model").size == (50, 75)
 
@@ -79,12 +90,20 @@ def test_every_shipped_recipe_leaves_a_model_and_a_sheet_for_each_stage(name, im
         "optimizer.discriminator_steps=2",
         "optimizer.stage_factor=0.5",
         "optimizer.trained_stages=1",
+        "optimizer.kind=muon",
+        "loss.penalty_every=2",
+        "loss.reconstruction_every=2",
+        "loss.reconstruction_noise=false",
+        "loss.statistics=1",
+        "loss.patches=1",
+        "crops.size=11",
+        "crops.mirror=2",
+        "steps=[3,2]",
     ],
 )
-def test_each_setting_trains_and_matters(setting, image, tmp_path):
-    assert train(image, tmp_path / "plain").code == train(image, tmp_path / "other", setting).code == 0
-    plain, other = (al.from_pretrained(tmp_path / name / "model").sample(seed=0) for name in ("plain", "other"))
-    assert not plain.equal(other)
+def test_each_setting_trains_and_matters(setting, plain_sample, image, tmp_path):
+    assert train(image, tmp_path / "other", setting).code == 0
+    assert not al.from_pretrained(tmp_path / "other/model").sample(seed=0).equal(plain_sample)
 
 
 @pytest.mark.parametrize(
@@ -99,6 +118,38 @@ def test_it_resumes_bit_for_bit_from_any_moment(image, tmp_path, monkeypatch, ow
     assert "Resuming" in train(image, tmp_path / "broken").err
     for file in (CHECKPOINT, *(f"{folder}/model.safetensors" for folder in ("model", "stage-1", "stage-2"))):
         assert_close(load_file(tmp_path / "broken" / file), load_file(tmp_path / "whole" / file), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("at_call", [3, 6, 12])
+def test_the_cpu_recipe_resumes_bit_for_bit_within_a_pool_and_between_stages(image, tmp_path, monkeypatch, at_call):
+    assert train(image, tmp_path / "whole", *TINY, recipe="lagan/cpu").code == 0
+    monkeypatch.setattr("attnlayers.training.run.CHECKPOINT_SECONDS", 0)
+    interrupt(monkeypatch, GanLearner, "step", at_call)
+    assert train(image, tmp_path / "broken", *TINY, recipe="lagan/cpu").code == 130
+    assert f"Resuming at step {at_call - 1} of 12" in train(image, tmp_path / "broken", *TINY, recipe="lagan/cpu").err
+    assert_close(*(load_file(tmp_path / name / CHECKPOINT) for name in ("broken", "whole")), rtol=0, atol=0)
+
+
+def test_frozen_stages_stay_as_they_were_and_each_draw_serves_its_steps(image, tmp_path, monkeypatch):
+    generate, starts = GanLearner._generate, []
+
+    def watched(self, noise, start):
+        if start is not self.fixed_start:
+            starts.append(start.sum().item())
+        return generate(self, noise, start)
+
+    monkeypatch.setattr(GanLearner, "_generate", watched)
+    overrides = [*TINY, "steps=[2,20]", "optimizer.frozen_reuse=2"]
+    assert train(image, tmp_path / "run", *overrides, recipe="lagan/cpu").code == 0
+    assert [starts.count(each) for each in starts] == [2] * 16 + [1] * 4
+    first, second = (al.from_pretrained(tmp_path / f"run/stage-{number}") for number in (1, 2))
+    for part in ("head", "stages.0"):
+        assert_close(first.get_submodule(part).state_dict(), second.get_submodule(part).state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(5, [5, 5, 5]), ([9, 4], [9, 4, 4]), ([4, 3, 2, 1], [4, 3, 2])])
+def test_each_stage_has_its_steps(steps, expected):
+    assert load_recipe("lagan/paper", {"steps": steps}).stage_lengths() == expected
 
 
 def test_a_version_1_checkpoint_opens_whole_and_resumes(tmp_path, monkeypatch):
@@ -124,6 +175,15 @@ def test_grey_transparent_and_very_wide_images(tmp_path, shape, dtype):
     assert run("sample", tmp_path / "run/model", "-n", 1, "-o", tmp_path / "out").code == 0
     drawn = read(tmp_path / "out/seed0-000.png")
     assert (drawn.shape[2], drawn.shape[1] / drawn.shape[0]) == (shape[2], pytest.approx(shape[1] / shape[0], rel=0.05))
+
+
+@pytest.mark.parametrize(
+    "pixels", [np.full((30, 30, 3), 255, np.uint8), noise(16, 16, 2), noise(16, 300, 1)], ids=["flat", "least", "strip"]
+)
+def test_the_cpu_recipe_takes_odd_images(tmp_path, pixels):
+    overrides = [*TINY, "steps=2", "crops.size=24"]
+    assert train(write(tmp_path / "in.png", pixels), tmp_path / "run", *overrides, recipe="lagan/cpu").code == 0
+    assert al.from_pretrained(tmp_path / "run/model").sample(seed=0).isfinite().all()
 
 
 def test_the_same_picture_saved_another_way_gives_the_same_pyramid(tmp_path):
@@ -153,11 +213,13 @@ def test_stage_sizes(size, stages, expected):
 @pytest.mark.parametrize(
     ("shape", "overrides", "message"),
     [
-        ((24, 300), [], "300x24 is too small; each side needs at least 25 pixels"),
+        ((15, 300), [], "300x15 is too small; each side needs at least 16 pixels"),
         ((25, 1300), [], "50 to 1"),
         (None, [], "learns from one image file"),
         ((40, 40), ["pyramid.stage=2"], "did you mean 'pyramid.stages'"),
-        ((40, 40), ["pyramid.max_side=20"], "below min_side=25"),
+        ((40, 40), ["pyramid.max_side=15"], "below min_side=16"),
+        ((40, 40), ["steps=[]"], "length >= 1"),
+        ((40, 40), ["loss.statistics=0", "loss.bands=2"], "loss.bands has no effect"),
         ((40, 40), ["settings.in_chans=1"], "comes from the image"),
         ((40, 40), ["settings.atention=self"], "did you mean 'attention'"),
     ],
@@ -181,7 +243,7 @@ def test_a_used_folder_and_the_image_itself_are_protected(image, tmp_path):
 
 def test_divergence_never_reaches_a_checkpoint(image, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        GanLearner, "_discriminator_loss", lambda self, fake: self.discriminator(fake).sum() * torch.nan
+        GanLearner, "_discriminator_loss", lambda self, fake, *_: self.discriminator(fake).sum() * torch.nan
     )
     assert "diverged" in train(image, tmp_path / "run").err
     assert all(value.isfinite().all() for value in load_file(tmp_path / "run" / CHECKPOINT).values())
