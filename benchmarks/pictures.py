@@ -31,15 +31,15 @@ def draw_upscaling() -> None:
 
 def draw_samples(run: Path) -> None:
     gan = al.from_pretrained(run / "model")
-    sheet = contact_sheet([to_float(read_colours(run / "real.png")), *gan.sample(11, seed=0)])
+    sheet = contact_sheet([to_float(read_colours(run / "real.png")), *gan.sample(8, seed=0)])
     wide = gan.sample(size=(gan.size[0], sheet.shape[2]), seed=0)[0]
     whole = torch.cat([F.pad(sheet, (0, 0, 0, 4), value=1), wide], 1)
-    write_tensor(F.interpolate(whole[None], scale_factor=2)[0], PICTURES / "samples.png")
+    write_tensor(whole, PICTURES / "samples.png")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gan", type=Path, help="draw the samples instead, from a run of lagan/quick on rocket.jpg")
+    parser.add_argument("--gan", type=Path, help="draw the samples instead, from a run of lagan/cpu on rocket.jpg")
     run = parser.parse_args().gan
     draw_samples(run) if run else draw_upscaling()
 

@@ -41,7 +41,7 @@ def sample(
     refuse_existing([*paths, sheet], overwrite)
     generator = from_pretrained(model)
     if not isinstance(generator, LAGAN):
-        raise ValueError(f"{model} enlarges images and does not draw them; train a GAN with the recipe lagan/quick")
+        raise ValueError(f"{model} enlarges images and does not draw them; train a GAN with the recipe lagan/cpu")
     height, width = shape or generator.size
     needed = 4 * _FLOATS_PER_FEATURE * generator.settings["dim"] * height * width
     if needed > free_memory(chosen := resolve_device(device)):

@@ -181,4 +181,4 @@ def test_an_override_of_what_an_argument_replaces_is_refused(key):
 
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_no_shipped_recipe_has_an_idle_key(name):
-    assert load_recipe(name).steps > 0
+    assert load_recipe(name).steps
