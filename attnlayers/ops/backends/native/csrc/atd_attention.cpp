@@ -1,4 +1,5 @@
 // The three attentions of an ATDLayer. The categories are known only after the first pass, so there are two.
+#include <array>
 #include <numeric>
 
 #include "attention.h"
@@ -25,12 +26,12 @@ class DictionaryAttention {
         similarity_(entries_, most_pixels) {}
 
   // Adds what the group's pixels retrieve to `residual`, and stores their similarities and categories.
-  void attend(const Group& group, Panel normalised, Panel residual) {
+  void attend(const Group& group, Panel normalised, Panel residual, std::array<Upcoming, 2> upcoming = {}) {
     const Index pixels = group.queries.size();
     query_.apply(normalised, pixels, queries_);
     scale_to_length(queries_, reduced_, pixels, kLog2OfE, queries_);
     const Matrix keys = {keys_ + group.sample * entries_ * reduced_, entries_, reduced_, reduced_, 1};
-    multiply(Factor(keys, false), queries_, pixels, similarity_);
+    multiply(Factor(keys, false), queries_, pixels, similarity_, {}, upcoming[0]);
     for (Index pixel = 0; pixel < pixels; pixel += kLanes) {
       const Integers labels = softmax_and_argmax(similarity_.from(0, pixel));
       for (Index lane = 0; labels_ && lane < std::min<Index>(kLanes, pixels - pixel); ++lane) {
@@ -39,7 +40,7 @@ class DictionaryAttention {
     }
     const Matrix values = {values_ + group.sample * entries_ * channels_, entries_, channels_, channels_, 1};
     transposed_values_.assign(values.transposed(), call_.bf16);
-    multiply_add(transposed_values_, similarity_, pixels, residual);
+    multiply_add(transposed_values_, similarity_, pixels, residual, upcoming[1]);
     if (similarity_map_.data) {
       store_tokens(similarity_, pixels, entries_, similarity_map_.tokens(group.sample).at(group.queries.data()));
     }
@@ -79,7 +80,7 @@ void atd_dictionary(const Call& call) {
   constexpr Index kPixelsAtOnce = 64;
   const Index channels = call.integer("channels"), pixels = call.integer("height") * call.integer("width");
   const Index runs = divide_up(pixels, kPixelsAtOnce);
-  const Maps input(call, "x", channels), output(call, "out", channels);
+  const Maps input(call, "x", channels), output(call, "out", channels), similarity(call, "similarity", call.integer("entries"));
   Tasks tasks(call, call.integer("batch") * runs);
   call.run([&](int) {
     DictionaryAttention dictionary(call, channels, kPixelsAtOnce);
@@ -92,7 +93,8 @@ void atd_dictionary(const Call& call) {
       std::iota(group.queries.begin(), group.queries.end(), first);
       load_tokens(input.tokens(group.sample, first), count, channels, values);
       retrieved.clear();
-      dictionary.attend(group, values, retrieved);
+      const auto upcoming = [&](const Maps& maps) { return Upcoming{maps.tokens(group.sample, first).data, count * maps.token_step}; };
+      dictionary.attend(group, values, retrieved, {upcoming(similarity), upcoming(output)});
       store_tokens(retrieved, count, channels, output.tokens(group.sample, first));
     }
   });

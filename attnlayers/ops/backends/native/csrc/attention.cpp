@@ -54,8 +54,12 @@ void GroupAttention::attend(const Group& group, Index first, Index count, Attent
   for (Index head = 0; head < heads_.count; ++head) {
     for (std::size_t chunk = 0; chunk < chunks; ++chunk) {
       const Index key = chunk * kKeysAtOnce, keys = std::min(kKeysAtOnce, key_count_ - key);
-      keys_[chunk].assign(matrix_of(panels.keys.from(head * key_width, key), key_width, keys).transposed(), bf16_);
-      values_[chunk].assign(matrix_of(panels.values.from(head * value_width, key), value_width, keys), bf16_);
+      const auto channels_by_keys = [&](Panel panel, Index width) {
+        if (panels.keys_are_tokens) return matrix_of(panel.from(key, head * width), keys, width).transposed();
+        return matrix_of(panel.from(head * width, key), width, keys);
+      };
+      keys_[chunk].assign(channels_by_keys(panels.keys, key_width).transposed(), bf16_);
+      values_[chunk].assign(channels_by_keys(panels.values, value_width), bf16_);
     }
     for (Index query = 0; query < count; query += kTileColumns) {
       attend_block(head, query, std::min(kTileColumns, count - query), panels);

@@ -10,6 +10,7 @@
 struct AttentionPanels {
   Panel queries, keys, values, out;
   Panel log_totals = {};  // if given, it receives log2 of each softmax's denominator, with a row for each head
+  bool keys_are_tokens = false;  // whether the keys and values have a row for each key, and not for each channel
 };
 
 struct Heads {

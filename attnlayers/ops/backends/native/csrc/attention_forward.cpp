@@ -28,22 +28,22 @@ void attention_forward(const Call& call) {
     GroupAttention attention(heads, bias, most_queries, call.bf16);
     const Buffer queries(key_channels, most_queries), results(value_channels, most_queries),
         totals(heads.count, most_queries);
-    const Buffer keys(key_channels, neighbourhood.most_keys()), values(value_channels, neighbourhood.most_keys());
+    const Buffer keys(neighbourhood.most_keys(), key_channels), values(neighbourhood.most_keys(), value_channels);
     Group group;
     Index loaded = -1;
     const auto attend = [&](Index part) {
       if (part / parts != loaded) {
         loaded = part / parts;
         neighbourhood.fill(loaded, group);
-        load_tokens(k.tokens(group.sample).at(group.keys.data()), group.keys.size(), key_channels, keys);
-        load_tokens(v.tokens(group.sample).at(group.keys.data()), group.keys.size(), value_channels, values);
+        copy_tokens(k.tokens(group.sample).at(group.keys.data()), group.keys.size(), key_channels, keys);
+        copy_tokens(v.tokens(group.sample).at(group.keys.data()), group.keys.size(), value_channels, values);
       }
       const Index first = part % parts * most_queries;
       const Index count = std::min(most_queries, Index(group.queries.size()) - first);
       if (count <= 0) return;  // this group is smaller than others
       const Index* positions = group.queries.data() + first;
       load_tokens(q.tokens(group.sample).at(positions), count, key_channels, queries);
-      attention.attend(group, first, count, {queries, keys, values, results, totals});
+      attention.attend(group, first, count, {queries, keys, values, results, totals, true});
       store_tokens(results, count, value_channels, out.tokens(group.sample).at(positions));
       store_tokens(totals, count, heads.count, log_totals.tokens(group.sample).at(positions));
     };

@@ -64,11 +64,13 @@ void store_tokens(Panel panel, Index count, Index channels, Tokens tokens) {
 }
 
 void copy_tokens(Tokens tokens, Index count, Index channels, Panel rows) {
+  constexpr Index kTokensAhead = 6;
   for (Index number = 0; number < count; ++number) {
     if (tokens.position(number) < 0) {
       std::fill_n(rows.row(number), round_up(channels, kLanes), 0.0f);
       continue;
     }
+    if (number + kTokensAhead < count) tokens.from(number + kTokensAhead).prefetch(channels);
     const float* source = tokens.token(number);
     for (Index channel = 0; channel < channels; channel += kLanes) {
       rows(number, channel) = load_at_most(source + channel, channels - channel);

@@ -48,6 +48,7 @@ struct Tokens {
 
   Index position(Index number) const { return positions ? positions[number] : number; }
   float* token(Index number) const { return data + position(number) * step; }
+  Tokens from(Index number) const { return positions ? at(positions + number) : Tokens{token(number), step}; }
   Tokens at(const Index* chosen) const { return {data, step, chosen}; }
 
   // Starts to fetch the first token into the cache. GCC would drop a call of a function that does nothing else.
