@@ -65,8 +65,9 @@ dist: $(READY)
 	test "$$(wc -c < "$$(ls dist/*.whl)")" -lt 10000000
 
 bench: $(READY)
-	$(BIN)/python -m benchmarks.patterns --device $(or $(DEVICE),cpu)
+	$(BIN)/python -m benchmarks.shares
 	$(BIN)/python -m benchmarks.speed --device $(or $(DEVICE),cpu)
+	$(BIN)/python -m benchmarks.patterns --device $(or $(DEVICE),cpu)
 	$(BIN)/python -m benchmarks.loop
 
 $(READY): pyproject.toml CMakeLists.txt $(wildcard $(CSRC)/*)

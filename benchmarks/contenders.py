@@ -37,9 +37,13 @@ class Contender:
     bf16: bool = False
     compiler: str | None = None  # a backend of torch.compile
     depths: tuple[int, ...] | None = None  # to cut a transformer down
+    channels_last: bool = False  # the weights and the input; our networks see to their layout themselves
+    repeats: int = 1  # the runs that are timed together
 
     def how(self) -> str:
         words = [SIDES[self.side], "bf16" if self.bf16 else "float32"]
+        if self.channels_last:
+            words.append("channels-last")
         return ", ".join([*words, "compiled"] if self.compiler else words)
 
     def work(self) -> str:
@@ -71,19 +75,22 @@ def serve(contender: Contender, device: str, pipe: Connection) -> None:
     while pipe.recv():
         began = time.perf_counter()
         try:
-            step()
+            for _ in range(contender.repeats):
+                step()
         except torch.OutOfMemoryError:
             pipe.send(None)
             continue
         if device == "cuda":
             torch.cuda.synchronize()
-        pipe.send((time.perf_counter() - began, peak()))
+        pipe.send(((time.perf_counter() - began) / contender.repeats, peak()))
 
 
 def prepare(contender: Contender, device: str) -> Callable[[], None]:
     module, x = contender.build(device)
     if contender.side == "spandrel" and isinstance(module, ImageModel):
         module = _peer(module).to(device)
+    if contender.channels_last:
+        module, x = (each.to(memory_format=torch.channels_last) for each in (module, x))
     module.train(contender.training)
     for part in module.modules():  # or the compiler would give up on most of spandrel's blocks, whose rates differ
         if hasattr(part, "drop_prob"):
@@ -93,8 +100,8 @@ def prepare(contender: Contender, device: str) -> Callable[[], None]:
         blocks = [
             m for m in module.modules() if re.fullmatch("MLAAB|HAB|OCAB|ATD(Transformer)?Layer", type(m).__name__)
         ]
-        assert blocks, "found no blocks to compile"
-        for block in blocks:
+        assert blocks or contender.subject == REAL_ESRGAN, "found no blocks to compile"
+        for block in blocks or [module]:
             block.compile(dynamic=False, backend=contender.compiler)
     optimizer = torch.optim.Adam(module.parameters(), 1e-5, fused=True) if contender.training else None
 

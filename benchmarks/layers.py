@@ -32,14 +32,18 @@ class Row(NamedTuple):
         )
         return ", ".join([self.name, *words])
 
-    def build(self, side: int) -> tuple[nn.Module, list[Tensor]]:
+    def cell(self) -> str:
+        name, comma, settings = str(self).partition(",")
+        return f"`{name}`{comma}{settings}"
+
+    def build(self, batch: int, dim: int, height: int, width: int) -> tuple[nn.Module, list[Tensor]]:
         torch.manual_seed(0)
         made = {
-            "x": torch.randn(1, DIM, side, side).contiguous(memory_format=torch.channels_last),
-            "dictionary": torch.randn(64, DIM),
-            "similarity": torch.rand(1, side * side, 64),
+            "x": torch.randn(batch, dim, height, width).contiguous(memory_format=torch.channels_last),
+            "dictionary": torch.randn(64, dim),
+            "similarity": torch.rand(batch, height * width, 64),
         }
-        return getattr(al, self.name)(DIM, **self.settings).eval(), [made[name] for name in self.arguments]
+        return getattr(al, self.name)(dim, **self.settings).eval(), [made[name] for name in self.arguments]
 
 
 FAMILIES = {
@@ -83,21 +87,20 @@ FAMILIES = {
 
 @torch.no_grad()
 def measure(row: Row) -> list[str]:
-    layer, inputs = row.build(SIDE)
+    layer, inputs = row.build(1, DIM, SIDE, SIDE)
     cost, seconds = al.count_cost(layer, *(x.shape for x in inputs)), []
     for _ in range(1 + ROUNDS):
         began = time.perf_counter()
         layer(*inputs)
         seconds.append(time.perf_counter() - began)
-    name, comma, settings = str(row).partition(",")
     residual = "Yes" if "Residual: it adds its own" in layer.__doc__ else "No"
     figures = (cost.parameters / 1e3, cost.multiply_adds / SIDE**2 / 1e3, median(seconds[1:]) * 1e3)
-    return [f"`{name}`{comma}{settings}", row.reach, residual, *(f"{each:,.{int(each < 10)}f}" for each in figures)]
+    return [row.cell(), row.reach, residual, *(f"{each:,.{int(each < 10)}f}" for each in figures)]
 
 
 def reach(row: Row) -> Tensor:
     """The norm of one output pixel's gradient at each input pixel, as a share of the largest."""
-    layer, (x, *others) = row.build(MAP)
+    layer, (x, *others) = row.build(1, DIM, MAP, MAP)
     output = layer(x.requires_grad_(), *others)
     pixel = (output[0] if isinstance(output, tuple) else output)[0, :, PIXEL[0], PIXEL[1]]
     norms = torch.autograd.grad(pixel, x, torch.randn_like(pixel))[0][0].norm(dim=0)

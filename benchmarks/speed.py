@@ -22,7 +22,7 @@ from attnlayers.ops.backends.native import library
 from .contenders import REAL_ESRGAN, SIDES, Contender, serve
 from .report import RESULTS, hardware, write_table
 
-Race = list[Contender]  # the first is the baseline
+Race = list[Contender]  # the baseline is the fastest of those that have the first one's side and size
 
 # Page faults are very costly on some machines, and would then decide the race. With these, glibc keeps its memory.
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "16000000000", "MALLOC_MMAP_MAX_": "0"}
@@ -46,7 +46,7 @@ class Timing(NamedTuple):
 
 class Result(NamedTuple):
     fair: Timing | None  # with an allocator that keeps its memory; None if it ran out of memory
-    default: Timing | None
+    default: Timing | None  # also None if it is compiled, since the compiler's own memory would count
 
 
 def has_bf16(device: str) -> bool:
@@ -69,14 +69,28 @@ def suites(device: str) -> dict[str, list[Race]]:
     plain, fused, bf16 = {"side": "plain"}, {"side": "fused"}, {"bf16": True}
     every_way = [plain, fused, fused | bf16]
     patches = {"size": 64, "batch": 8 if gpu else 2, "training": True}
-    compiled = {"compiler": "inductor"}
-    whole_or_cut = {"size": 256} if gpu else {"size": 128, "depths": (6,)}
+    compiled, last = {"compiler": "inductor"}, {"channels_last": True}
+    mlaans = [way | {"subject": "mlaan-x4"} for way in every_way]
+    whole_or_cut = {"size": 256} if gpu else {"size": 192, "depths": (6,)}
     uncompiled = fused | {"compiler": None}
     mlaan_step = Contender("mlaan-x4", "plain", training=True, compiler="inductor")
     recipes = [{"batch": 16, "size": 48}, {"batch": 4, "size": 32}]  # of mlaan/x4 and finetune
     return {
         "targets": [
-            versus(REAL_ESRGAN, *(way | {"subject": "mlaan-x4"} for way in every_way)),
+            *(versus(REAL_ESRGAN, last, last | bf16, *mlaans, size=size) for size in (256, 181)),
+            race(Contender("mlaan-x4", size=192), *({"size": size, "repeats": 20} for size in (24, 37))),
+        ],
+        "compiled": [
+            *(
+                versus(name, last, last | compiled, last | bf16, *every_way, **whole_or_cut)
+                for name in ("hat-x2", "atd-light-x4")
+            ),
+            race(
+                Contender(REAL_ESRGAN, "spandrel", **last, **compiled),
+                {"subject": "mlaan-x4", "compiler": None, "channels_last": False} | fused,
+            ),
+        ],
+        "large": [
             versus("atd-light-x4", *every_way),
             versus("hat-x4", *every_way),
             *(
@@ -92,9 +106,6 @@ def suites(device: str) -> dict[str, list[Race]]:
             ),
             *(versus(name, plain, plain | bf16, **patches) for name in ("hat-s-x4", "atd-light-x4")),
         ],
-        "compiled": [
-            versus(name, compiled, plain | compiled, fused, **whole_or_cut) for name in ("hat-x4", "atd-light-x4")
-        ],
         "scaling": [
             versus("atd-light-x4", fused, size=size) for size in ((128, 256, 512, 1024) if gpu else (128, 256, 384))
         ],
@@ -103,10 +114,11 @@ def suites(device: str) -> dict[str, list[Race]]:
 
 def measure(race: Race, device: str, rounds: int) -> list[Result]:
     """Run the race with each allocator. Only the default one shows how much memory is needed."""
-    default = run_race(race, device, rounds if device == "cuda" else 1)
     with mock.patch.dict(os.environ, KEEP_MEMORY):
-        fair = default if device == "cuda" else run_race(race, device, rounds)
-    return [Result(*timings) for timings in zip(fair, default, strict=True)]
+        fair = dict(zip(race, run_race(race, device, rounds), strict=True))
+    eager = [each for each in race if not each.compiler]
+    default = fair if device == "cuda" else dict(zip(eager, run_race(eager, device, 1), strict=True))
+    return [Result(fair[each], None if each.compiler else default[each]) for each in race]
 
 
 def run_race(race: Race, device: str, rounds: int) -> list[Timing | None]:
@@ -130,7 +142,7 @@ def run_race(race: Race, device: str, rounds: int) -> list[Timing | None]:
     # networks fault in their memory on every run, so there a first run would only add minutes.
     is_fair = device == "cuda" or KEEP_MEMORY.keys() <= os.environ.keys()
     for contender, pipe in zip(race, pipes, strict=True):
-        if is_fair or contender.side != "spandrel" or contender.compiler:
+        if is_fair or contender.side != "spandrel":
             once(pipe)
     laps = [[once(pipe) for pipe in pipes] for _ in range(rounds)]
     for pipe, process in zip(pipes, processes, strict=True):
@@ -146,13 +158,13 @@ def _timing(runs: tuple[tuple[float, int] | None, ...]) -> Timing | None:
     return Timing(list(seconds), max(peaks))
 
 
-def product_rate(device: str, bf16: bool) -> float:
+def product_rate(device: str, bf16: bool, rounds: int = 50) -> float:
     """FLOP/s of a large matrix product: oneDNN's on the CPU, where it is a 1x1 convolution."""
     n = 4096 if device == "cuda" else 1024
     a, b = torch.randn(2, n, n, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
     image, weight = a[None, None].permute(0, 3, 1, 2), b[..., None, None]
     best = 0.0
-    for _ in range(50):
+    for _ in range(rounds):
         began = time.perf_counter()
         product = (
             a @ b if device == "cuda" else torch.mkldnn_convolution(image, weight, None, [0, 0], [1, 1], [1, 1], 1)
@@ -163,23 +175,28 @@ def product_rate(device: str, bf16: bool) -> float:
 
 
 def describe(race: Race, results: list[Result], rates: dict[bool, float]) -> list[list[str]]:
-    rows, first, baseline = [], race[0], results[0].fair
+    rows, first = [], race[0]
+    timings = {each: result.fair for each, result in zip(race, results, strict=True) if result.fair}
+    peers = [each for each in timings if (each.side, each.size) == (first.side, first.size)]
     for each, (fair, default) in zip(race, results, strict=True):
         subject = each.subject + (", one group" if each.depths else "")
         work = each.work()
-        if fair is None or default is None:
+        if fair is None or (default is None and not each.compiler):
             rows.append([subject, work, each.how(), "out of memory", "", "", "", ""])
             continue
-        speed_up = "the baseline" if each is first else ""
-        if baseline and each is not first:
-            ratio = median(a / b for a, b in zip(baseline.seconds, fair.seconds, strict=True))
-            name = "plain, compiled" if first.side == "plain" else SIDES[first.side]
-            speed_up = f"{ratio:.2f}x {name}" if first.subject == each.subject else f"{ratio:.2f}x {first.subject}"
+        alike = [peer for peer in peers if peer.bf16 == each.bf16] or peers
+        best = min(alike, key=lambda peer: median(timings[peer].seconds), default=None)
+        speed_up = "the baseline" if each == best else ""
+        if best and each != best:
+            ratio = median(a / b for a, b in zip(timings[best].seconds, fair.seconds, strict=True))
+            name = "plain, compiled" if best.side == "plain" else SIDES[best.side]
+            if each.size != best.size:
+                ratio, name = ratio * (each.size / best.size) ** 2, f"the rate per pixel at {best.size}x{best.size}"
+            speed_up = f"{ratio:.2f}x {name if best.subject == each.subject else best.subject}"
         rate = each.flops() / median(fair.seconds)
         achieved = f"{rate / 1e9:,.0f} ({rate / rates[each.bf16]:.0%})"
-        memory = "" if each.compiler else f"{default.peak / 1e6:,.0f}"  # the compiler's own memory would count
-        seconds, default_seconds = (f"{median(timing.seconds):.3g}" for timing in (fair, default))
-        rows.append([subject, work, each.how(), seconds, speed_up, achieved, default_seconds, memory])
+        by_default = [f"{median(default.seconds):.3g}", f"{default.peak / 1e6:,.0f}"] if default else ["", ""]
+        rows.append([subject, work, each.how(), f"{median(fair.seconds):.3g}", speed_up, achieved, *by_default])
     return rows
 
 

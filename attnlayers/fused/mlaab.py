@@ -17,7 +17,8 @@ from .attention import PROJECTION, QKV
 from .mlaab_operator import Settings, compute
 from .stock import NORM, Fused, Part, Weights, in_autocast_dtype, kernels_are_allowed, linear, needs_gradient
 
-_SHIFT_CONV = Part(ShiftConv, mix=linear("channels", "hidden"))
+_LINEAR = linear("channels", "hidden")
+_SHIFT_CONV = Part(ShiftConv, mix=_LINEAR)
 _FEM = Part(FEM, expand=_SHIFT_CONV, act=Part(nn.GELU), reduce=Part(ShiftConv, mix=linear("hidden", "channels")))
 _HEADS = Part(
     AdditiveHeads,
@@ -46,8 +47,15 @@ class FusedMLAAB(Fused, MLAAB):
             weights = self.weights_for(x, _FIRST_HALF, channels=self.dim)
         if weights is None:
             return MLAAB.forward(self, x)
-        epsilons = self.norm1.eps, 0.0 if heads is None else self.norm2.eps
-        settings = Settings(self.dim, weights.sizes["hidden"], True, True, True, *epsilons, *heads or ())
+        settings = Settings(
+            self.dim,
+            weights.sizes["hidden"],
+            shifts=True,
+            reduces=True,
+            is_block=True,
+            norm1_eps=self.norm1.eps,
+            **({} if heads is None else {"norm2_eps": self.norm2.eps, **heads}),
+        )
         x = to_map(compute(to_tokens(x), weights, settings)).to(x.dtype)
         if self.attention is None or heads:
             return x
@@ -79,9 +87,8 @@ class FusedFEM(Fused, FEM):
         weights = self.weights_for(x, _FEM, prefix="fem.")
         if weights is None:
             return FEM.forward(self, x)
-        return _alone(
-            x, weights, Settings(weights.sizes["channels"], weights.sizes["hidden"], shifts=True, reduces=True)
-        )
+        settings = Settings(weights.sizes["channels"], weights.sizes["hidden"], shifts=True, reduces=True)
+        return _alone(x, weights, settings)
 
 
 class FusedEAA(Fused, EAA):
@@ -111,7 +118,7 @@ class FusedLinear(Fused, nn.Linear):
         # Under autocast, and on Arm, PyTorch does not use MKL.
         uses_mkl = not torch.is_autocast_enabled("cpu") and library.active is not None and library.active.name != "neon"
         is_map = uses_mkl and kernels_are_allowed(x) and x.ndim == 4
-        weights = self.weights_for(to_map(x), _SHIFT_CONV.children["mix"], prefix="fem.expand.mix.") if is_map else None
+        weights = self.weights_for(to_map(x), _LINEAR, prefix="fem.expand.mix.") if is_map else None
         if weights is None:
             return nn.Linear.forward(self, x)
         return compute(x, weights, Settings(weights.sizes["channels"], weights.sizes["hidden"]))
@@ -126,27 +133,27 @@ def _attend_by_softmax(layer: Any, x: Tensor, is_block: bool) -> Tensor | None:
     heads = (layer.attention if is_block else layer).heads
     if heads.num_heads != sum(count for count, _ in heads.groups):
         return None
+    # That kernel knows the parts by their names in HAT's block.
     weights.tensors = {
         name.replace("norm2", "norm").replace("heads.", ""): each for name, each in weights.tensors.items()
     }
-    return attention.attend(
-        x, weights, heads.groups, attention.Settings(layer.dim, layer.norm2.eps if is_block else 0.0)
-    )
+    settings = attention.Settings(layer.dim, norm_eps=layer.norm2.eps if is_block else 0.0)
+    return attention.attend(x, weights, heads.groups, settings)
 
 
 def _attend(layer: Any, x: Tensor) -> Tensor | None:
     """The output of additive attention, or None if the kernel cannot take the call."""
     weights = layer.weights_for(x, _ATTENTION, prefix="attention.", channels=layer.dim)
     heads = None if weights is None else _head_settings(layer, weights)
-    return None if heads is None else _alone(x, weights, Settings(layer.dim, logit_scale=heads[0], groups=heads[1]))
+    return None if heads is None else _alone(x, weights, Settings(layer.dim, **heads))
 
 
 def _alone(x: Tensor, weights: Weights, settings: Settings) -> Tensor:
     return in_autocast_dtype(to_map(compute(to_tokens(x), weights, settings)))
 
 
-def _head_settings(attention: Any, weights: Weights) -> tuple[float, tuple[int, ...]] | None:
-    """The last two `Settings`, or None unless the heads fit their weights and have plain tiles."""
+def _head_settings(attention: Any, weights: Weights) -> dict[str, Any] | None:
+    """The `Settings` of additive heads, or None unless the heads fit their weights and have plain tiles."""
     heads, sizes = attention.heads, weights.sizes
     groups: list[int] = []
     for count, tiles in heads.groups:
@@ -154,4 +161,6 @@ def _head_settings(attention: Any, weights: Weights) -> tuple[float, tuple[int, 
             return None
         groups += [count, tiles.height or 0, tiles.width or 0]
     fits = sum(groups[::3]) == heads.num_heads == sizes["heads"] == sizes["channels"] / sizes["head_width"]
-    return (heads.scale, tuple(groups)) if fits and not isinstance(heads.scale, Tensor) else None
+    return (
+        {"logit_scale": heads.scale, "groups": tuple(groups)} if fits and not isinstance(heads.scale, Tensor) else None
+    )

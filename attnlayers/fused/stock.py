@@ -62,8 +62,9 @@ class Weights:
     def _walk(self, module: nn.Module, part: Part, prefix: str) -> bool:
         if (type(module) not in part.kinds and stock_class(module) not in part.kinds) or is_watched(module):
             return False
+        parameters = parameters_of(module)
         for name, axes in part.shapes:
-            parameter = parameters_of(module).get(name)
+            parameter = parameters.get(name)
             if parameter is None or parameter.ndim != len(axes):
                 return False
             self.tensors[prefix + name] = parameter

@@ -80,7 +80,8 @@ void atd_dictionary(const Call& call) {
   constexpr Index kPixelsAtOnce = 64;
   const Index channels = call.integer("channels"), pixels = call.integer("height") * call.integer("width");
   const Index runs = divide_up(pixels, kPixelsAtOnce);
-  const Maps input(call, "x", channels), output(call, "out", channels), similarity(call, "similarity", call.integer("entries"));
+  const Maps input(call, "x", channels), output(call, "out", channels),
+      similarity(call, "similarity", call.integer("entries"));
   Tasks tasks(call, call.integer("batch") * runs);
   call.run([&](int) {
     DictionaryAttention dictionary(call, channels, kPixelsAtOnce);
@@ -93,7 +94,9 @@ void atd_dictionary(const Call& call) {
       std::iota(group.queries.begin(), group.queries.end(), first);
       load_tokens(input.tokens(group.sample, first), count, channels, values);
       retrieved.clear();
-      const auto upcoming = [&](const Maps& maps) { return Upcoming{maps.tokens(group.sample, first).data, count * maps.token_step}; };
+      const auto upcoming = [&](const Maps& maps) {
+        return Upcoming{maps.tokens(group.sample, first).data, count * maps.token_step};
+      };
       dictionary.attend(group, values, retrieved, {upcoming(similarity), upcoming(output)});
       store_tokens(retrieved, count, channels, output.tokens(group.sample, first));
     }

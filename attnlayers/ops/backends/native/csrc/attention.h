@@ -9,7 +9,7 @@
 // The heads' channels follow one another in each panel.
 struct AttentionPanels {
   Panel queries, keys, values, out;
-  Panel log_totals = {};  // if given, it receives log2 of each softmax's denominator, with a row for each head
+  Panel log_totals = {};         // if given, it receives log2 of each softmax's denominator, with a row for each head
   bool keys_are_tokens = false;  // whether the keys and values have a row for each key, and not for each channel
 };
 
