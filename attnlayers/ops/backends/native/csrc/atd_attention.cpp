@@ -25,13 +25,14 @@ class DictionaryAttention {
         queries_(reduced_, most_pixels),
         similarity_(entries_, most_pixels) {}
 
-  // Adds what the group's pixels retrieve to `residual`, and stores their similarities and categories.
-  void attend(const Group& group, Panel normalised, Panel residual, std::array<Upcoming, 2> upcoming = {}) {
+  // Adds what the group's pixels retrieve to `residual`, and stores their similarities and categories. Each of
+  // its three products can fetch some upcoming memory.
+  void attend(const Group& group, Panel normalised, Panel residual, std::array<Upcoming, 3> upcoming = {}) {
     const Index pixels = group.queries.size();
-    query_.apply(normalised, pixels, queries_);
+    query_.apply(normalised, pixels, queries_, {}, upcoming[0]);
     scale_to_length(queries_, reduced_, pixels, kLog2OfE, queries_);
     const Matrix keys = {keys_ + group.sample * entries_ * reduced_, entries_, reduced_, reduced_, 1};
-    multiply(Factor(keys, false), queries_, pixels, similarity_, {}, upcoming[0]);
+    multiply(Factor(keys, false), queries_, pixels, similarity_, {}, upcoming[1]);
     for (Index pixel = 0; pixel < pixels; pixel += kLanes) {
       const Integers labels = softmax_and_argmax(similarity_.from(0, pixel));
       for (Index lane = 0; labels_ && lane < std::min<Index>(kLanes, pixels - pixel); ++lane) {
@@ -40,7 +41,7 @@ class DictionaryAttention {
     }
     const Matrix values = {values_ + group.sample * entries_ * channels_, entries_, channels_, channels_, 1};
     transposed_values_.assign(values.transposed(), call_.bf16);
-    multiply_add(transposed_values_, similarity_, pixels, residual, upcoming[1]);
+    multiply_add(transposed_values_, similarity_, pixels, residual, upcoming[2]);
     if (similarity_map_.data) {
       store_tokens(similarity_, pixels, entries_, similarity_map_.tokens(group.sample).at(group.queries.data()));
     }
@@ -49,14 +50,13 @@ class DictionaryAttention {
  private:
   // For one vector of pixels, in place. Of equal scores, the first wins.
   Integers softmax_and_argmax(Panel scores) const {
-    Floats peak = scores(0, 0);
+    const Floats peak = highest(scores, entries_, scores(0, 0));
     Integers labels{};
-    for (std::int32_t entry = 1; entry < entries_; ++entry) {
-      labels = scores(entry, 0) > peak ? Integers{} + entry : labels;
-      peak = maximum(peak, scores(entry, 0));
+    for (std::int32_t entry = entries_ - 1; labels_ && entry >= 0; --entry) {
+      labels = scores(entry, 0) == peak ? Integers{} + entry : labels;
     }
     const Floats share = 1.0f / exponentiate(scores, entries_, peak);
-    for (Index entry = 0; entry < entries_; ++entry) scores(entry, 0) *= share;
+    for (Index entry = 0, count = entries_; entry < count; ++entry) scores(entry, 0) *= share;
     return labels;
   }
 
@@ -97,7 +97,8 @@ void atd_dictionary(const Call& call) {
       const auto upcoming = [&](const Maps& maps) {
         return Upcoming{maps.tokens(group.sample, first).data, count * maps.token_step};
       };
-      dictionary.attend(group, values, retrieved, {upcoming(similarity), upcoming(output)});
+      const Upcoming next_input = {upcoming(input).data + count * input.token_step, upcoming(input).floats};
+      dictionary.attend(group, values, retrieved, {upcoming(similarity), upcoming(output), next_input});
       store_tokens(retrieved, count, channels, output.tokens(group.sample, first));
     }
   });

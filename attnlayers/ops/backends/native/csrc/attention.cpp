@@ -13,13 +13,7 @@ struct RunningSoftmax {
 
   // Turns a chunk's scores into weights, in place. Returns the factor by which the earlier weights have shrunk.
   Floats add(Panel scores, Index keys) {
-    Floats peaks[4] = {peak, peak, peak, peak};
-    Index key = 0;
-    for (; key + 4 <= keys; key += 4) {
-      UNROLLED for (int part = 0; part < 4; ++part) peaks[part] = maximum(peaks[part], scores(key + part, 0));
-    }
-    for (; key < keys; ++key) peaks[0] = maximum(peaks[0], scores(key, 0));
-    const Floats new_peak = maximum(maximum(peaks[0], peaks[1]), maximum(peaks[2], peaks[3]));
+    const Floats new_peak = highest(scores, keys, peak);
     const Floats shrinkage = softmax_weight(peak - new_peak);
     peak = new_peak;
     total = total * shrinkage + exponentiate(scores, keys, peak);

@@ -101,5 +101,16 @@ inline void store_sum(const float* first, const float* second, Index count, floa
 
 inline void add_to_token(const float* source, Index count, float* target) { store_sum(source, target, count, target); }
 
+// The maximum of `bound` and the first vector of each row.
+inline Floats highest(Panel scores, Index rows, Floats bound) {
+  Floats peaks[4] = {bound, bound, bound, bound};
+  Index row = 0;
+  for (; row + 4 <= rows; row += 4) {
+    UNROLLED for (int part = 0; part < 4; ++part) peaks[part] = maximum(peaks[part], scores(row + part, 0));
+  }
+  for (; row < rows; ++row) peaks[0] = maximum(peaks[0], scores(row, 0));
+  return maximum(maximum(peaks[0], peaks[1]), maximum(peaks[2], peaks[3]));
+}
+
 // Replaces the first vector of each row by 2^(score - peak), and returns the sum of these weights.
 Floats exponentiate(Panel scores, Index rows, Floats peak);

@@ -53,7 +53,8 @@ inline Integers first_lanes(Index count) { return lane_numbers() < std::int32_t(
 inline Floats keep(Floats value, Integers mask) { return Floats(Integers(value) & mask); }
 
 // In what follows, maximum and minimum return their second argument if that is NaN. load_part and store_part touch
-// only the first `count` floats in memory, and load_part fills the other lanes with zero.
+// only the first `count` floats in memory, which are fewer than a vector, and load_part fills the other lanes with
+// zero.
 #if defined(__AVX512F__)
 
 inline Floats broadcast(float value) { return _mm512_set1_ps(value); }
@@ -97,8 +98,18 @@ inline Floats load_part(const float* source, Index count) {
   return _mm256_maskload_ps(source, __m256i(first_lanes(count)));
 }
 
+// AVX2's masked store is several times slower than this on AMD's processors.
 inline void store_part(float* target, Floats value, Index count) {
-  _mm256_maskstore_ps(target, __m256i(first_lanes(count)), value);
+  __m128 rest = _mm256_castps256_ps128(value);
+  if (count & 4) {
+    _mm_storeu_ps(target, rest);
+    rest = _mm256_extractf128_ps(value, 1);
+  }
+  if (count & 2) {
+    _mm_storel_pi(reinterpret_cast<__m64*>(target + (count & 4)), rest);
+    rest = _mm_movehl_ps(rest, rest);
+  }
+  if (count & 1) target[count - 1] = rest[0];
 }
 
 #else
