@@ -3,16 +3,19 @@
 from importlib import import_module
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from ..layers.feed_forward import ConvFeedForward
+from ..layers.mlaab import MLAAB
 from ..layers.mlaw import MLAW, SoftmaxHeads
+from ..layers.stack import Stack
 from ..layers.window import ProjectedAttention
 from ..models.base import class_name
 from ..models.image_model import ImageModel
 from ..torch_private import children_of, may_run_other_code, shallow_copy
 from .convolution import FusedConv2d, gains_by_fusing
-from .mlaab import FusedLinear, FusedMLAAB
+from .mlaab import FusedLinear, FusedMLAAB, FusedStack
 from .stock import Fused, stock_class
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
@@ -100,7 +103,9 @@ def fused_view(module: AnyModule) -> AnyModule:
 def trains_natively(block: nn.Module) -> bool:
     """Whether one kernel can compute all of this block, forward and backward, so that compiling gains nothing."""
     fused = fused_view(block)
-    return isinstance(fused, FusedMLAAB) and fused.is_one_kernel()
+    return (
+        isinstance(fused, FusedMLAAB) and fused.as_one_kernel(torch.empty(1, fused.dim, 1, 1, device="cpu")) is not None
+    )
 
 
 def _fused_classes(module: nn.Module) -> dict[nn.Module, type[Fused]]:
@@ -110,6 +115,8 @@ def _fused_classes(module: nn.Module) -> dict[nn.Module, type[Fused]]:
         if class_name(type(part)) in _FUSED_FORMS:
             file, name = _FUSED_FORMS[class_name(type(part))]
             kinds[part] = getattr(import_module(f".{file}", __package__), name)
+        if type(part) is Stack and any(isinstance(block, MLAAB) for block in part):
+            kinds[part] = FusedStack
         if isinstance(part, ImageModel) or class_name(stock_class(part)) in _WITH_CONVOLUTIONS:
             kinds |= {child: FusedConv2d for child in part.children() if gains_by_fusing(child)}
         if isinstance(part, _WITH_LINEAR_MAPS) or class_name(stock_class(part)) == "attnlayers.layers.atd.ATDLayer":

@@ -9,12 +9,13 @@ from ..layers.additive import EAA, AdditiveHeads
 from ..layers.mlaab import MLAAB
 from ..layers.mlaw import MLAW, SoftmaxHeads
 from ..layers.shift import FEM, ShiftConv
+from ..layers.stack import Stack
 from ..ops import Tiles, to_map, to_tokens
 from ..ops.backends.native import library
-from ..ops.backends.native.operators import obstacle
+from ..torch_private import may_run_other_code
 from . import attention
 from .attention import PROJECTION, QKV
-from .mlaab_operator import Settings, compute
+from .mlaab_operator import Settings, compute, infer_in_turn
 from .stock import NORM, Fused, Part, Weights, in_autocast_dtype, kernels_are_allowed, linear, needs_gradient
 
 _LINEAR = linear("channels", "hidden")
@@ -41,33 +42,46 @@ class FusedMLAAB(Fused, MLAAB):
     has_backward = True
 
     def forward(self: Any, x: Tensor) -> Tensor:
-        weights = self.weights_for(x, _BLOCK, channels=self.dim)
-        heads = None if weights is None or self.attention is None else _head_settings(self.attention, weights)
-        if heads is None:
-            weights = self.weights_for(x, _FIRST_HALF, channels=self.dim)
+        whole = self.as_one_kernel(x)
+        if whole is not None:
+            return to_map(compute(to_tokens(x), *whole)).to(x.dtype)
+        weights = self.weights_for(x, _FIRST_HALF, channels=self.dim)
         if weights is None:
             return MLAAB.forward(self, x)
-        settings = Settings(
-            self.dim,
-            weights.sizes["hidden"],
-            shifts=True,
-            reduces=True,
-            is_block=True,
-            norm1_eps=self.norm1.eps,
-            **({} if heads is None else {"norm2_eps": self.norm2.eps, **heads}),
-        )
-        x = to_map(compute(to_tokens(x), weights, settings)).to(x.dtype)
-        if self.attention is None or heads:
-            return x
+        x = to_map(compute(to_tokens(x), weights, self._settings(weights))).to(x.dtype)
         out = _attend_by_softmax(self, x, is_block=True)
         return x + self.attention(self.norm2(x)) if out is None else out.to(x.dtype)
 
-    def is_one_kernel(self) -> bool:
-        """Whether the kernel can compute the whole block, with its weights where they are now."""
-        weights = Weights(channels=self.dim)
-        if not weights.collect(self, _BLOCK) or obstacle(self.parameters(), (torch.float32,)):
-            return False
-        return self.attention is None or _head_settings(self.attention, weights) is not None
+    def as_one_kernel(self: Any, x: Tensor) -> tuple[Weights, Settings] | None:
+        """What the kernel needs to compute the whole block for this input, or None if it cannot."""
+        attention = self.attention
+        weights = self.weights_for(x, _FIRST_HALF if attention is None else _BLOCK, channels=self.dim)
+        if weights is None:
+            return None
+        if attention is None:
+            return weights, self._settings(weights)
+        heads = _head_settings(attention, weights)
+        return None if heads is None else (weights, self._settings(weights, norm2_eps=self.norm2.eps, **heads))
+
+    def _settings(self: Any, weights: Weights, **others: Any) -> Settings:
+        hidden, eps = weights.sizes["hidden"], self.norm1.eps
+        return Settings(self.dim, hidden, shifts=True, reduces=True, is_block=True, norm1_eps=eps, **others)
+
+
+class FusedStack(Fused, Stack):
+    """Additive blocks that are alike share one call of the operator, which saves time on small maps, and memory."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        calls: list[tuple[Weights, Settings]] = []
+        for block in self:
+            is_eligible = not torch.is_grad_enabled() and type(block) is FusedMLAAB and not may_run_other_code(block)
+            call = block.as_one_kernel(x) if is_eligible else None
+            if call is None or not call[1].heads or (calls and call[1] != calls[0][1]):
+                return Stack.forward(self, x)
+            calls.append(call)
+        if not calls:
+            return x
+        return to_map(infer_in_turn(to_tokens(x), [weights for weights, _ in calls], calls[0][1])).to(x.dtype)
 
 
 class FusedShiftConv(Fused, ShiftConv):

@@ -45,6 +45,9 @@ class Settings(NamedTuple):
         count = len(cls._fields) - 1
         return cls._make([*numbers[:count], tuple(numbers[count:])])
 
+    def as_numbers(self) -> list[Any]:
+        return [*self[:-1], *self.groups]
+
     @property
     def heads(self) -> int:
         return sum(self.groups[::3])
@@ -59,12 +62,18 @@ class Settings(NamedTuple):
 
 def compute(tokens: Tensor, weights: Weights, settings: Settings) -> Tensor:
     """Apply a layer to (B, H, W, C) tokens. The result is float32."""
-    tensors, names = weights.as_operands()
-    tokens, numbers = tokens.float(), [*settings[:-1], *settings.groups]
-    if not needs_gradient([tokens], tensors):
-        return _infer(tokens, tensors, names, numbers, wants_bf16())
+    if not needs_gradient([tokens], weights.tensors.values()):
+        return infer_in_turn(tokens, [weights], settings)
+    (tensors, names), tokens, numbers = weights.as_operands(), tokens.float(), settings.as_numbers()
     out, _ = _forward(tokens, tensors, names, numbers, wants_bf16())
     return with_second_derivatives(out, partial(_plain, settings, names), tokens, *tensors)
+
+
+def infer_in_turn(tokens: Tensor, layers: Sequence[Weights], settings: Settings) -> Tensor:
+    """Apply one layer, or several additive blocks in turn, without gradients."""
+    names = list(layers[0].tensors)
+    tensors = [layer.tensors[name] for layer in layers for name in names]
+    return _infer(tokens.float(), tensors, " ".join(names), settings.as_numbers(), wants_bf16())
 
 
 def _plain(settings: Settings, names: str, tokens: Tensor, *weights: Tensor) -> Tensor:
@@ -141,7 +150,11 @@ def _launch(
         buffers.empty([kept_floats]) if training else buffers.workspace(kept_floats),
     )
     arguments = arguments | maps("x", as_maps(x), x.shape) | maps("out", out, out.shape) | dense("kept", kept)
-    library.run("mlaab_forward", arguments | named_weights(weights, names), bf16)
+    count = len(names.split())
+    for first in range(0, len(weights), count):
+        if first == count:  # later blocks work in place, since each has read all of its input before it writes
+            arguments |= maps("x", out, x.shape)
+        library.run("mlaab_forward", arguments | named_weights(weights[first : first + count], names), bf16)
     return out, kept
 
 
@@ -192,7 +205,9 @@ def _fake_backward(gradient: Tensor, kept: Tensor, x: Tensor, weights: Any, *oth
 def _multiply_adds(x: Tensor, weights: Any, names: str, numbers: Sequence[Number], bf16: bool) -> int:
     settings = Settings.from_numbers(numbers)
     attention = 3 * settings.channels + settings.channels // settings.heads if settings.heads else 0
-    return math.prod(x.shape) * ((1 + settings.reduces) * settings.hidden + attention)
+    return (
+        len(weights) // len(names.split()) * math.prod(x.shape) * ((1 + settings.reduces) * settings.hidden + attention)
+    )
 
 
 # Inference has an operator of its own, because the wrapper for autograd would take longer than a small map does.

@@ -17,10 +17,11 @@ from torch.utils.flop_counter import FlopCounterMode
 import attnlayers as al
 from attnlayers.fused import buffers, tails
 from attnlayers.fused.fuse import fused_view
+from attnlayers.ops.backends.native import library
 
 from ..helpers import Recorder, gradients, noise, operators_of, randomise, run, small, write
 from ..layers.cases import BY_NAME
-from ..native.libraries import needs_kernels
+from ..native.libraries import needs_kernels, running_on
 
 pytestmark = needs_kernels
 KERNELS = {f"attnlayers.{name}" for name in ("mlaab", "hat_block", "atd_layer", "atd_dictionary", "atd_pool")}
@@ -176,6 +177,34 @@ def test_a_part_of_the_stock_class_with_other_settings_is_respected(name, path, 
     layer, inputs = made(BY_NAME[name])
     layer.set_submodule(path, randomise(part(), 0.3))
     assert_close(fused_view(layer)(*inputs), layer(*inputs), rtol=1e-5, atol=1e-5)
+
+
+def test_blocks_that_are_alike_share_one_call_until_one_of_them_changes():
+    class Calls(Recorder):
+        count = 0
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            self.count += str(operator.overloadpacket) == "attnlayers.mlaab"
+            return operator(*args, **(kwargs or {}))
+
+    plain, x, seen = randomise(small("mlaan-x2", depth=3), 0.2).blocks, torch.randn(3, 16, 19, 11), []
+    fused, before = al.fuse(copy.deepcopy(plain)), x.clone()
+    assert_close(torch.compile(fused, fullgraph=True, backend="eager")(x), plain(x), **CLOSE)
+    changes = [
+        (1, lambda blocks: blocks[2].norm1.weight.mul_(2)),
+        (3, lambda blocks: setattr(blocks[1].norm2, "eps", 1.0)),
+        (3, lambda blocks: setattr(blocks[1], "attention", None)),
+        (1, lambda blocks: blocks.pop(1)),
+        (3, lambda blocks: blocks[1].register_forward_hook(lambda *_: seen.append(1))),
+    ]
+    for calls, change in changes:
+        change(plain), change(fused)
+        with Calls() as recorder, running_on(library.active.name, threads=2):
+            out = fused(x)
+        assert recorder.count == calls
+        assert_close(out, plain(x), **CLOSE)
+    assert len(seen) == 2
+    assert x.equal(before)
 
 
 def test_drop_path_follows_the_mode():

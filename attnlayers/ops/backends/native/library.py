@@ -123,4 +123,5 @@ def run(kernel: str, arguments: Arguments, bf16: bool) -> None:
     if active is None:
         raise RuntimeError(f"the native backend cannot run: {unavailable()}")
     present = {name: value for name, value in arguments.items() if value is not None}
-    active.run(kernel, present | {"threads": torch.get_num_threads(), "bf16": bf16})
+    present["threads"], present["bf16"] = torch.get_num_threads(), bf16
+    active.run(kernel, present)
