@@ -13,7 +13,8 @@ from ..checks import check_flags, check_int, check_number
 from ..imaging.bands import read_bands
 from ..imaging.bicubic import crop_to_multiple, enlarge, reduce
 from ..imaging.pixels import Depth, check_range, from_float, to_float, with_channels
-from ..imaging.upscaling.in_memory import upscale
+from ..imaging.upscaling.in_memory import upscale_tensor
+from ..imaging.upscaling.runner import Upscaler
 from ..models.image_model import ImageModel
 from ..wording import counted
 from .metrics import SSIM_WINDOW
@@ -99,7 +100,8 @@ class Protocol:
         if network is None:
             return enlarge(image, scale)
         whole = max(image.shape[1:]) + network.tiling().multiple
-        return upscale(network, image, tile=whole, ensemble=self.ensemble, precision="float32", range=1)
+        upscaler = Upscaler(network, whole, ensemble=self.ensemble, precision="float32", adds_border=False)
+        return upscale_tensor(upscaler, image, range=1)
 
 
 def check_same_bands(path: Path | None, image: Tensor, truth: Tensor) -> None:

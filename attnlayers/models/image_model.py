@@ -39,6 +39,8 @@ class Tiling(NamedTuple):
     """The outermost part of the overlap, which is dropped. The rest is blended."""
     floats_per_pixel: int
     """A bound on the memory of inference, the allocator's waste included."""
+    border: int = 0
+    """How many mirrored pixels extend a tile, to hide the network's zero padding. They are cut from the result."""
 
 
 class ImageModel(ModelWithSettings):

@@ -14,7 +14,7 @@ from ..layers.mlaw import split_heads
 from ..layers.slots import SLOTS, Slot
 from ..layers.stack import Stack
 from ..ops import channels_last
-from .image_model import MAX_DEPTH, ImageModel, Tiling, check_image
+from .image_model import MAX_DEPTH, ImageModel, Tiling, check_image, degradation_of
 from .registry import Settings, at_each_scale, register_model
 from .upsamplers import in_full_precision
 
@@ -118,7 +118,9 @@ class MLAAN(ImageModel):
     def stock_tiling(self) -> Tiling:
         """Return the tiling that suits the paper's parts."""
         floats = int(self.settings["dim"] * (26 + 3 * self.settings["mlp_ratio"])) + 4 * self.in_chans * self.scale**2
-        return Tiling(256, self.settings["window_size"], overlap=24, margin=4, floats_per_pixel=floats)
+        # Zero padding draws a frame of two pixels. Models of other degradations keep it, as their papers' results do.
+        border = 2 if (degradation_of(self) or {}).get("name") == "real" else 0
+        return Tiling(256, self.settings["window_size"], overlap=24, margin=4, floats_per_pixel=floats, border=border)
 
     def forward(self, image: Tensor) -> Tensor:
         """Upscale a batch of images.

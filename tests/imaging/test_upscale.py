@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import attnlayers as al
 from attnlayers.analysis.metrics import psnr
+from attnlayers.analysis.protocol import Protocol
 from attnlayers.imaging.bicubic import crop_to_multiple
 from attnlayers.imaging.datasets import find_set
 from attnlayers.imaging.pixels import to_float, with_channels
@@ -245,3 +246,21 @@ def test_an_impossible_tiling_is_refused(tiling):
 def test_a_pil_image_of_32_bits_is_refused_with_the_way_out():
     with pytest.raises(ValueError, match='convert it to "L" or to "I;16"'):
         al.upscale(small("mlaan-x2"), Image.new("I", (8, 8), 200))
+
+
+@pytest.mark.parametrize("name", ["mlaan-x2-real", "mlaan-x4-real"])
+def test_the_default_models_keep_a_flat_colour_up_to_its_border(name):
+    colours = np.array([(0, 0, 0), (255, 255, 255), (255, 0, 0), (0, 255, 255), (30, 90, 200), (128, 128, 128)])
+    flat = torch.from_numpy(colours.astype(np.uint8))[:, :, None, None].expand(-1, -1, 9, 13)
+    enlarged = al.upscale(al.from_pretrained(name), flat, precision="float32")
+    assert (enlarged.int() - flat[:, :, :1, :1]).abs().max() <= 2
+
+
+def test_only_upscale_extends_the_border_and_only_for_the_real_degradation(mlaan):
+    real, image = al.from_pretrained("mlaan-x4-real"), torch.rand(3, 9, 13)
+    with torch.no_grad():
+        mirrored = torch.from_numpy(np.pad(image.numpy(), [(0, 0), (2, 2), (2, 2)], "symmetric"))
+        extended = real(mirrored[None])[0, :, 8:-8, 8:-8]
+        assert_close(al.upscale(real, image), extended.clamp(0, 1), rtol=0, atol=1e-4)
+        assert_close(Protocol().restore(real, image, 4), real(image[None])[0], rtol=0, atol=1e-4)
+        assert_close(al.upscale(mlaan, image), mlaan(image[None])[0].clamp(0, 1), rtol=0, atol=1e-4)

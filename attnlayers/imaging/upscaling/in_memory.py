@@ -60,7 +60,7 @@ def upscale(
     check_range(range)
     upscaler = Upscaler(model, tile, memory, ensemble, precision, keep_hidden_colour)
     if isinstance(image, Tensor):
-        return _upscale_tensor(upscaler, image, range)
+        return upscale_tensor(upscaler, image, range)
     if isinstance(image, np.ndarray):
         if image.ndim not in (2, 3):
             raise ValueError(f"expected an array of shape (H, W) or (H, W, C), not {image.shape}")
@@ -93,7 +93,7 @@ def _upscale_batch(upscaler: Upscaler, images: np.ndarray, range: float | None) 
     return results
 
 
-def _upscale_tensor(upscaler: Upscaler, image: Tensor, range: float | None) -> Tensor:
+def upscale_tensor(upscaler: Upscaler, image: Tensor, range: float | None) -> Tensor:
     if image.ndim not in (3, 4):
         raise ValueError(f"expected a tensor of shape (C, H, W) or (B, C, H, W), not {tuple(image.shape)}")
     batch = (image if image.ndim == 4 else image[None]).permute(0, 2, 3, 1)

@@ -21,7 +21,7 @@ from ...models.adapter import as_image_model
 from ...models.image_model import Tiling
 from ...modules import for_inference
 from ..pixels import from_float, to_float
-from .tiles import blended_bands, enlarge_channels, self_ensemble, tile_spans, with_tile
+from .tiles import blended_bands, enlarge_channels, self_ensemble, tile_spans, with_border, with_tile
 
 if TYPE_CHECKING:
     from ..reading import Header
@@ -58,6 +58,7 @@ class Upscaler:
         precision: Precision = "auto",
         keep_hidden_colour: bool = False,
         report: Callable[[str], object] = warnings.warn,
+        adds_border: bool = True,
     ) -> None:
         check_choice("precision", precision, get_args(Precision))
         if tile is not None:
@@ -68,6 +69,7 @@ class Upscaler:
         weight = next(self.model.parameters(), torch.zeros(()))
         self.device, self.dtype = weight.device, weight.dtype
         self.on_gpu = has_own_memory(self.device)
+        self.adds_border = adds_border  # the one that the model's tiling asks for
         self.compiled_tile: Sides | None = None
 
     def precision_for(self, dtype: np.dtype) -> str:
@@ -132,6 +134,8 @@ class Upscaler:
     ) -> Iterator[tuple[int, Tensor]]:
         (height, width), model = image.shape[:2], fused_view(self.model)
         network = partial(self_ensemble, model) if self.ensemble else model
+        if tiling.border and self.adds_border:
+            network = partial(with_border, network, tiling.border, model.scale)
         products = HALF_PRECISIONS.get(self.precision_for(image.dtype), torch.float32)
         dtype = torch.promote_types(self.dtype, torch.float32)
 
@@ -197,7 +201,8 @@ class Upscaler:
     def _needs(self, tiling: Tiling, shape: Shape) -> _Needs:
         (height, width, channels), scale = shape, self.model.scale
         rows, columns = min(tiling.tile, height), min(tiling.tile, width)
-        tile = _FLOAT_BYTES * rows * columns * (tiling.floats_per_pixel + 6 * channels * scale**2)
+        area = (rows + 2 * tiling.border) * (columns + 2 * tiling.border)
+        tile = _FLOAT_BYTES * area * (tiling.floats_per_pixel + 6 * channels * scale**2)
         row_bytes = _FLOAT_BYTES * width * scale * channels
         converted_rows = rows * scale if self.on_gpu else _ROWS_AT_ONCE
         return _Needs(tile, (rows * scale + 4 * converted_rows) * row_bytes, host=2 * rows * scale * row_bytes)
