@@ -74,8 +74,9 @@ class FusedStack(Fused, Stack):
     def forward(self, x: Tensor) -> Tensor:
         calls: list[tuple[Weights, Settings]] = []
         for block in self:
-            is_eligible = not torch.is_grad_enabled() and type(block) is FusedMLAAB and not may_run_other_code(block)
-            call = block.as_one_kernel(x) if is_eligible else None
+            if torch.is_grad_enabled() or type(block) is not FusedMLAAB or may_run_other_code(block):
+                return Stack.forward(self, x)
+            call = block.as_one_kernel(x)
             if call is None or not call[1].heads or (calls and call[1] != calls[0][1]):
                 return Stack.forward(self, x)
             calls.append(call)
