@@ -2,11 +2,9 @@
 #include <cstring>
 
 #include "kernels.h"
+#include "strips.h"
 
 namespace {
-
-// Where each group of channels comes from: the groups move left, right, up and down, and the last one stays.
-constexpr int kGroups = 5, kDown[kGroups] = {0, 0, 1, -1, 0}, kAcross[kGroups] = {1, -1, 0, 0, 0};
 
 char* bytes(const Call& call, const std::string& name, Index count) {
   return reinterpret_cast<char*>(const_cast<bool*>(call.flags(name, count)));  // a flag is one byte
@@ -42,11 +40,12 @@ void shift_channels(const Call& call) {
       __builtin_prefetch(x + place + row_bytes + kAhead + byte);
       __builtin_prefetch(out + place + kAhead + byte);
     }
-    UNROLLED for (int group = 0; group < kGroups; ++group) {
-      const Index down = direction * kDown[group], across = direction * kAcross[group], first = group * group_bytes;
+    UNROLLED for (int group = 0; group < kShiftGroups; ++group) {
+      const Index down = direction * kShiftSources[group].down, across = direction * kShiftSources[group].across;
+      const Index first = group * group_bytes;
       const bool exists = row + down >= 0 && row + down < height && column + across >= 0 && column + across < width;
       const char* token = exists ? x + (place + down * row_bytes + across * token_bytes) : zeros.data();
-      copy_run(token + first, group == kGroups - 1 ? token_bytes - first : group_bytes, out + place + first);
+      copy_run(token + first, group == kShiftGroups - 1 ? token_bytes - first : group_bytes, out + place + first);
     }
   };
   for_each_team(call, [&](Team& team) {

@@ -14,17 +14,12 @@ Strips::Strips(const Call& call)
 
 void Strips::shift(const StripMap& source, Index strip, Index channels, Direction direction, Panel out,
                    bool with_gelu) const {
-  struct Offset {
-    int down, across;
-  };
-  // Where each group of channels comes from: the groups move left, right, up and down, and the last one stays.
-  constexpr Offset kSources[] = {{0, 1}, {0, -1}, {1, 0}, {-1, 0}, {0, 0}};
-  const Index group_size = channels / 5, start = strip * length, pixels = pixels_of(strip);
+  const Index group_size = channels / kShiftGroups, start = strip * length, pixels = pixels_of(strip);
   const float* columns = &columns_[start % width];
-  for (int group = group_size > 0 ? 0 : 4; group < 5; ++group) {
-    const Index first = group * group_size, last = group == 4 ? channels : first + group_size;
-    const int across = kSources[group].across * int(direction);
-    const Index source_start = start + kSources[group].down * int(direction) * width + across;
+  for (int group = group_size > 0 ? 0 : kShiftGroups - 1; group < kShiftGroups; ++group) {
+    const Index first = group * group_size, last = group == kShiftGroups - 1 ? channels : first + group_size;
+    const int across = kShiftSources[group].across * int(direction);
+    const Index source_start = start + kShiftSources[group].down * int(direction) * width + across;
     const float column_without_source = across > 0 ? width - 1 : across < 0 ? 0 : -1;
 
     // The source is the end of one strip and the start of the next. Where they are outside the map, any strip will do.

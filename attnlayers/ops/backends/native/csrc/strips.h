@@ -8,6 +8,14 @@
 
 #include "call.h"
 
+struct Offset {
+  int down, across;
+};
+
+// Where the shift takes each group of channels from: the groups move left, right, up and down, and the last one stays.
+constexpr int kShiftGroups = 5;
+constexpr Offset kShiftSources[kShiftGroups] = {{0, 1}, {0, -1}, {1, 0}, {-1, 0}, {0, 0}};
+
 // One map in strips. With fewer slots than strips it is a ring, which holds the latest ones.
 struct StripMap {
   Panel first;
