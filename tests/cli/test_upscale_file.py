@@ -169,7 +169,7 @@ def test_a_result_that_is_not_finite_is_never_saved(tmp_path):
         (["--tile", 0], "tile must be"),
         (["--format", "jpg"], "contradicts"),
         (["--model", "mlaan-4x"], "did you mean 'mlaan-x4'"),
-        (["--precision", "fp16"], "'fp16' is not one of"),
+        (["--precision", "fp8"], "'fp8' is not one of"),
         (["--modle", "x"], "--model"),
     ],
 )
