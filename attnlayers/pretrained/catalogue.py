@@ -61,12 +61,12 @@ CATALOGUE = {
     ),
     "mlaan-x4-real": Entry(
         Bundled("mlaan-x4-real"),
-        "d81af4e77d0b7d445e7c5455cfe3f95b1eab705a1aae63b06ea1aac10a70a4c3",
+        "30372315779a3f46a175f8dcc0ed04371f654ec1a4ac5f01d52f8efe399c53a1",
         4, 748_336, *_OURS, degradation="real pictures", measured=_sets(31.78, 28.59),
     ),
     "mlaan-x2-real": Entry(
         Bundled("mlaan-x2-real"),
-        "d068b8c17190d82a623958031b36f5fbcdf8570e33283550f7e0062bb5653091",
+        "baf29d94e9c60ccfca137ba31887e58374921600f1db6835e6f2f190ec6aac07",
         2, 727_564, *_OURS, degradation="real pictures", measured=_sets(37.40, 33.60),
     ),
     "mlaan-x2": Entry(

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageDraw
 from torch.testing import assert_close
 
 import attnlayers as al
@@ -254,6 +254,18 @@ def test_the_default_models_keep_a_flat_colour_up_to_its_border(name):
     flat = torch.from_numpy(colours.astype(np.uint8))[:, :, None, None].expand(-1, -1, 9, 13)
     enlarged = al.upscale(al.from_pretrained(name), flat, precision="float32")
     assert (enlarged.int() - flat[:, :, :1, :1]).abs().max() <= 2
+
+
+@pytest.mark.parametrize("name", ["mlaan-x2-real", "mlaan-x4-real"])
+@pytest.mark.parametrize(("bar", "font_size"), [("red", 11), ("dodgerblue", 16)])
+def test_the_default_models_do_not_tint_black_text_beside_a_coloured_bar(name, bar, font_size):
+    image, net = Image.new("RGB", (120, 64), "white"), al.from_pretrained(name)
+    draw = ImageDraw.Draw(image)
+    draw.rectangle((0, 0, 120, 12), bar)
+    draw.text((4, 20), "Pack my box with\nfive dozen 7890", "black", font_size=font_size)
+    text = np.asarray(al.upscale(net, image, precision="float32"))[18 * net.scale :]
+    assert text.min() < 64
+    assert np.ptp(text, axis=2).max() <= 8
 
 
 def test_only_upscale_extends_the_border_and_only_for_the_real_degradation(mlaan):
