@@ -165,14 +165,17 @@ class LAGAN(ModelWithSettings):
             shapes.append((channels, height + 2 * margin, width + 2 * margin))
         return shapes
 
-    def noise(self, size: Sequence[int] | None = None, generator: torch.Generator | None = None) -> list[Tensor]:
-        """Draw each stage's standard normal input for one image.
+    def noise(
+        self, size: Sequence[int] | None = None, generator: torch.Generator | None = None, stages: slice = slice(None)
+    ) -> list[Tensor]:
+        """Draw the standard normal inputs of one image, for every stage or for a slice of the ``stages``.
 
         The noise is drawn on the device of ``generator``, so a CPU generator gives the same image on every device.
         Without one, it is drawn on the model's device.
         """
         device = self.amplitudes.device if generator is None else generator.device
-        draws = (torch.randn(1, h, w, c, generator=generator, device=device) for c, h, w in self.noise_shapes(size))
+        shapes = self.noise_shapes(size)[stages]
+        draws = (torch.randn(1, h, w, c, generator=generator, device=device) for c, h, w in shapes)
         return [to_map(each.to(self.amplitudes)) for each in draws]
 
     def forward(self, noise: Sequence[Tensor]) -> Tensor:

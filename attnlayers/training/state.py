@@ -21,6 +21,14 @@ def under(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {key.removeprefix(f"{prefix}/"): value for key, value in state.items() if key.startswith(f"{prefix}/")}
 
 
+def take_step(optimizer: Optimizer, rate: float) -> None:
+    """Step with ``rate`` times each group's first learning rate."""
+    for group in optimizer.param_groups:
+        if group.get("lr") is not None:  # some optimisers find their own
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * rate
+    optimizer.step()
+
+
 def optimizer_state(parameters: NamedParameters, optimizers: Iterable[Optimizer]) -> dict[str, Tensor]:
     """Each tensor that the optimisers keep, under its parameter's name."""
     return {

@@ -12,8 +12,8 @@ from ...models.lagan import LAGAN, PatchDiscriminator
 from ..muon import Muon
 from ..run import seed_step
 from ..schemas import GanOptimizer, GanRecipe
-from ..state import MovingAverage, load_optimizers, optimizer_state, prefixed, under
-from .losses import cropped, draw_crops, mirrored, nearest_patch_loss, statistics_loss
+from ..state import MovingAverage, load_optimizers, optimizer_state, prefixed, take_step, under
+from .losses import cropped, draw_crops, extended, nearest_patch_loss, statistics_loss
 
 POOL = 8  # how many draws the frozen stages compute at once
 MUON_MOMENTUM = 0.8  # low, because each network's target keeps moving
@@ -64,29 +64,34 @@ class GanLearner:
         number = step // (POOL * self.recipe.optimizer.frozen_reuse)
         if self.pool is None or self.pool[0] != number:
             seed_step(self.recipe.seed, len(self.generator.stages), number, POOL)
-            draws = [self.generator.noise()[: self.frozen] for _ in range(POOL)]
+            draws = [self.generator.noise(stages=slice(self.frozen)) for _ in range(POOL)]
             self.pool = number, self.generator.features([torch.cat(maps) for maps in zip(*draws, strict=True)])
         return self.pool[1][step % POOL, None]
 
     def _generate(self, noise: Sequence[Tensor], start: Tensor | None) -> Tensor:
-        return self.generator.to_image(self.generator.features(noise[self.frozen :], self.frozen, start))
+        """An image from the trained stages' ``noise``, and the frozen stages' output ``start``."""
+        return self.generator.to_image(self.generator.features(noise, self.frozen, start))
 
     def _error(self, reconstruction: Tensor) -> Tensor:
         return F.mse_loss(2 * reconstruction, 2 * self.real)  # the loss weights assume images in [-1, 1]
 
-    def step(self, step: int, lr: float) -> Tensor:
-        """Take the step of this index within the stage, and return the latest reconstruction's mean square error."""
+    def step(self, step: int, rate: float) -> Tensor:
+        """Take the step of this index within the stage, at ``rate`` times the recipe's learning rates.
+
+        Returns:
+            The mean square error of the latest reconstruction.
+        """
         recipe, weights, start = self.recipe, self.recipe.loss, self._start(step)
         seed_step(recipe.seed, len(self.generator.stages), step)
-        sample = self._generate(self.generator.noise(), start)
-        fake, real = mirrored(sample, recipe.crops), mirrored(self.real, recipe.crops)
+        sample = self._generate(self.generator.noise(stages=slice(self.frozen, None)), start)
+        fake, real = extended(sample, recipe.crops), extended(self.real, recipe.crops)
         crops = draw_crops(real.shape[2], real.shape[3], recipe.crops)
         self.discriminator.train()
         for number in range(recipe.optimizer.discriminator_steps):
             with torch.no_grad():
-                seen = mirrored(self.generator(self.generator.noise()), recipe.crops) if number else fake.detach()
+                seen = extended(self.generator(self.generator.noise()), recipe.crops) if number else fake.detach()
             loss = self._discriminator_loss(cropped(seen, crops), cropped(real, crops), step)
-            self.for_discriminator.step(loss, lr)
+            self.for_discriminator.step(loss, rate)
 
         self.discriminator.eval()  # so that its spectral norms are the same for both images
         loss = -self.discriminator(cropped(fake, crops)).mean()
@@ -95,9 +100,9 @@ class GanLearner:
         if weights.patches:
             loss = loss + weights.patches * nearest_patch_loss(fake, real)
         if step % weights.reconstruction_every == 0:
-            error = self._error(self._generate(self.fixed, self.fixed_start))
+            error = self._error(self._generate(self.fixed[self.frozen :], self.fixed_start))
             loss, self.error = loss + weights.reconstruction * weights.reconstruction_every * error, error.detach()
-        self.for_generator.step(loss, lr)
+        self.for_generator.step(loss, rate)
         self.moving_average.update(recipe.ema, step)
         return self.error
 
@@ -140,23 +145,21 @@ class Descent:
         convolutions = (each for part in parts for each in part.modules() if isinstance(each, SpectralConv))
         hidden = {each.weight for each in convolutions if each.in_channels == each.out_channels}
 
-        def groups(chosen: set, factor: float) -> list[dict]:
+        def groups(chosen: set, lr: float) -> list[dict]:
             return [
-                {"params": [x for x in part.parameters() if x in chosen], "factor": factor * settings.stage_factor**age}
+                {"params": [x for x in part.parameters() if x in chosen], "lr": lr * settings.stage_factor**age}
                 for age, part in enumerate(parts)
             ]
 
         self.optimizers: list[torch.optim.Optimizer] = []
         rest = set(self.parameters)
         if settings.kind == "muon":  # at twice Adam's rate, as in the other recipes
-            self.optimizers.append(Muon(groups(hidden, 2), settings.lr, 0, torch.float32, MUON_MOMENTUM))
+            self.optimizers.append(Muon(groups(hidden, 2 * settings.lr), settings.lr, 0, torch.float32, MUON_MOMENTUM))
             rest -= hidden
-        self.optimizers.append(torch.optim.Adam(groups(rest, 1), settings.lr, settings.betas, fused=True))
+        self.optimizers.append(torch.optim.Adam(groups(rest, settings.lr), settings.lr, settings.betas, fused=True))
 
-    def step(self, loss: Tensor, lr: float) -> None:
+    def step(self, loss: Tensor, rate: float) -> None:
         loss.backward(inputs=self.parameters)
         for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = lr * group["factor"]
-            optimizer.step()
+            take_step(optimizer, rate)
             optimizer.zero_grad()

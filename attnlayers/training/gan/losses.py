@@ -13,7 +13,7 @@ PATCH_SIDE = 5
 PATCH_COUNT = 1024  # drawn from each image in a step
 
 
-def mirrored(image: Tensor, settings: Crops) -> Tensor:
+def extended(image: Tensor, settings: Crops) -> Tensor:
     """Extend an image, because unpadded convolutions would hardly see its outermost pixels."""
     return F.pad(image, [settings.mirror] * 4, "reflect") if settings.mirror else image
 

@@ -81,10 +81,10 @@ class GanRun(Run[GanRecipe]):
                 self._grow(self.pyramid[stage - 1])
             length = lengths[stage - 1]
             for step in self.steps(range(self.record.step - sum(lengths[: stage - 1]), length)):
-                lr = settings.lr * (0.1 if step >= settings.drop_at * length else 1)
+                rate = 0.1 if step >= settings.drop_at * length else 1
                 with training_precision(self.device):
-                    loss = self.learner.step(step, lr)
-                self.advance(loss, lr)
+                    loss = self.learner.step(step, rate)
+                self.advance(loss, rate * settings.lr)
             self._finish(stage)
 
     def _grow(self, real: Tensor) -> None:

@@ -12,14 +12,14 @@ from ...analysis.scoring import check_output
 from ...fused.fuse import fused_view
 from ..run import distributed, seed_step, training_precision
 from ..schemas import RestorationRecipe
-from ..state import MovingAverage, prefixed, under
+from ..state import MovingAverage, prefixed, take_step, under
 from .loss_scale import LossScale
 from .losses.adversary import Adversary
 from .losses.functions import LossTable
 from .losses.weighted import Losses
 from .model.acceleration import compile_for_training
 from .model.trainee import Trainee
-from .optimizers import Optimizers, take_step
+from .optimizers import Optimizers
 
 
 class Learner:

@@ -47,14 +47,6 @@ class Optimizers:
             load_optimizers(self.parameters, self.all, state)
 
 
-def take_step(optimizer: torch.optim.Optimizer, rate: float) -> None:
-    """Step with ``rate`` times each group's first learning rate."""
-    for group in optimizer.param_groups:
-        if group.get("lr") is not None:  # some optimisers find their own
-            group["lr"] = group.setdefault("initial_lr", group["lr"]) * rate
-    optimizer.step()
-
-
 def _own(make: OptimizerFactory, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
     optimizer = make([parameter for parameter in parameters if parameter.requires_grad])
     if not isinstance(optimizer, torch.optim.Optimizer):
