@@ -1,5 +1,6 @@
 """The maths of ATD's token dictionary. The similarity map is (B, tokens, entries), in float32 or better."""
 
+import torch
 from torch import Tensor
 
 from .precision import unit_norm, widen, without_autocast
@@ -17,7 +18,8 @@ def cosine_attention(q: Tensor, k: Tensor, temperature: Tensor) -> Tensor:
 @fx_leaf
 def pool_by_similarity(x: Tensor, similarity: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """``softmax over tokens of InstanceNorm(similarity^T)`` times the tokens x, (B, tokens, C)."""
-    centred = widen(similarity) - widen(similarity).mean(1, keepdim=True)
-    gain = weight * (centred.square().mean(1, keepdim=True) + 1e-5).rsqrt()
     # The tokens move to the last axis, because CUDA's softmax over a long inner axis runs on very few threads.
-    return bias.addcmul(centred, gain).transpose(1, 2).softmax(-1).to(x.dtype) @ x
+    scores = widen(similarity).transpose(1, 2).contiguous()
+    # This is an instance norm. The functions in torch.nn.functional refuse a single token.
+    scores = torch.group_norm(scores, weight.shape[0], weight.to(scores.dtype), bias.to(scores.dtype))
+    return scores.softmax(-1).to(x.dtype) @ x
