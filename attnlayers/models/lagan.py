@@ -53,8 +53,9 @@ class LAGAN(ModelWithSettings):
             addition to the paper.
         gain: The initial value of a learned factor on each of the discriminator's channels, or 0 for no such factor.
             This is our addition to the paper.
-        padding: With ``"zeros"``, as in ConSinGAN, the first stage can tell where the borders are. With ``"noise"``,
-            it gets a margin of noise and cannot, and the later stages and the tail repeat their outermost pixels.
+        padding: With ``"zeros"``, as in ConSinGAN, the first stage can tell where the borders are, which anchors the
+            layout. With ``"replicate"`` it can too, but the later stages and the tail repeat their outermost pixels.
+            ``"noise"`` does that as well, and gives the first stage a margin of noise, which frees the layout.
         row_embeddings: The number of learned vectors, spread evenly from top to bottom, that tell the first stage how
             high each pixel is. With 0, as in the paper, there are none.
         residual_scale: The factor on what each later stage adds. The paper's is 1.
@@ -91,7 +92,7 @@ class LAGAN(ModelWithSettings):
         num_slots: int = 64,
         instance_norm: bool = True,
         gain: float = 1.5,
-        padding: Literal["zeros", "noise"] = "zeros",
+        padding: Literal["zeros", "replicate", "noise"] = "zeros",
         row_embeddings: int = 0,
         residual_scale: float = 1.0,
         attn_layer: Slot = None,
@@ -106,7 +107,7 @@ class LAGAN(ModelWithSettings):
         check_int("num_slots", num_slots)
         check_flags(instance_norm=instance_norm)
         check_number("gain", gain, 0, 1000)
-        check_choice("padding", padding, ("zeros", "noise"))
+        check_choice("padding", padding, ("zeros", "replicate", "noise"))
         check_int("row_embeddings", row_embeddings, 0)
         check_number("residual_scale", residual_scale, 0, 1000)
         if attention == "none" and attn_layer is not None:
@@ -125,8 +126,8 @@ class LAGAN(ModelWithSettings):
             conv = SpectralConv(channels, dim, factory, zeros, bias=not instance_norm)
             return nn.Sequential(conv, norm, build_activation(act_layer, _ACTIVATION, factory))
 
-        self.pads_with_zeros = padding == "zeros"
-        self.head = unit(in_chans, zeros=_HEAD_TRIM if self.pads_with_zeros else 0)
+        self.sees_borders, self.pads_with_zeros = padding != "noise", padding == "zeros"
+        self.head = unit(in_chans, zeros=_HEAD_TRIM if self.sees_borders else 0)
         if row_embeddings:
             self.head.append(RowEmbedding(dim, row_embeddings, factory))
         self.stages = nn.ModuleList(
@@ -157,7 +158,7 @@ class LAGAN(ModelWithSettings):
     def noise_shapes(self, size: Sequence[int] | None = None) -> list[tuple[int, int, int]]:
         """The (C, H, W) of each stage's input, for an image of this (height, width)."""
         size, shapes = self.size if size is None else _checked(size), []
-        first_margin = 0 if self.pads_with_zeros else _HEAD_TRIM + _TRIM
+        first_margin = 0 if self.sees_borders else _HEAD_TRIM + _TRIM
         for index, learned in enumerate(self.settings["sizes"]):
             # A norm needs more than one pixel.
             height, width = (max(2, round(a * b / c)) for a, b, c in zip(learned, size, self.size, strict=True))
@@ -199,7 +200,7 @@ class LAGAN(ModelWithSettings):
         for index, z in enumerate(noise, first):
             if index == 0:
                 x = self.head(channels_last(z, self.in_chans))
-                if self.pads_with_zeros:
+                if self.sees_borders:
                     x = F.pad(_resize(x, [side + 2 for side in x.shape[2:]]), [_TRIM - 1] * 4)
                 x = self.stages[0](x)
             else:
