@@ -13,7 +13,10 @@ from .command import COMMAND, run_command
 SAMPLES = 20
 PEERS = ("SinGAN", "ConSinGAN")  # the folders beside an image's own that hold a sample of it
 # Small enough for self-attention, whose penalty holds matrices of every pixel against every other.
-COMPARISON = ["pyramid.max_side=48", "pyramid.stages=3", "steps=[600,300,200]"]
+COMPARISON = [
+    *("pyramid.min_side=16", "pyramid.max_side=48", "pyramid.stages=3", "steps=[600,300,200]"),
+    *("settings.dim=32", "settings.padding=noise", "settings.residual_scale=0.25", "loss.noise=4"),
+]
 SEEDS = (0, 1)
 
 Table = tuple[list[str], list[list[str]], str]  # the header, the rows and a note

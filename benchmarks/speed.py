@@ -90,14 +90,11 @@ def suites(device: str) -> dict[str, list[Race]]:
                 {"subject": "mlaan-x4", "compiler": None, "channels_last": False} | fused,
             ),
         ],
-        "large": [
-            versus("atd-light-x4", *every_way),
-            versus("hat-x4", *every_way),
-            *(
-                race(replace(mlaan_step, **batch, bf16=rounded), uncompiled)
-                for batch in recipes
-                for rounded in ([False, True] if has_bf16(device) and not gpu else [False])
-            ),
+        "large": [versus("atd-light-x4", *every_way), versus("hat-x4", *every_way)],
+        "training": [
+            race(replace(mlaan_step, **batch, bf16=rounded), uncompiled)
+            for batch in recipes
+            for rounded in ([False, True] if has_bf16(device) and not gpu else [False])
         ],
         "networks": [
             *(

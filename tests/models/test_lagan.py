@@ -11,7 +11,7 @@ from ..helpers import FIXTURES, small
 
 
 @pytest.mark.parametrize("size", [None, (1, 1), (2, 90), (61, 13)])
-@pytest.mark.parametrize("settings", [{}, {"padding": "noise", "row_embeddings": 4}], ids=["paper", "ours"])
+@pytest.mark.parametrize("settings", [{}, {"padding": "replicate", "row_embeddings": 4}, {"padding": "noise"}], ids=str)
 def test_samples_have_any_size(size, settings):
     images = small("lagan", in_chans=4, **settings).sample(2, size=size)
     assert images.shape == (2, 4, *(size or (17, 20)))
@@ -20,7 +20,12 @@ def test_samples_have_any_size(size, settings):
 
 @pytest.mark.parametrize(
     ("padding", "row_embeddings", "varies"),
-    [("zeros", 0, [True, True]), ("noise", 0, [False, False]), ("noise", 3, [True, False])],
+    [
+        ("zeros", 0, [True, True]),
+        ("replicate", 0, [True, True]),
+        ("noise", 0, [False, False]),
+        ("noise", 3, [True, False]),
+    ],
 )
 def test_only_zeros_and_row_embeddings_tell_a_pixel_where_it_is(padding, row_embeddings, varies):
     model = small("lagan", padding=padding, row_embeddings=row_embeddings, instance_norm=False).double()
