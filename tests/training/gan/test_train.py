@@ -178,7 +178,7 @@ def test_grey_transparent_and_very_wide_images(tmp_path, shape, dtype):
 
 
 @pytest.mark.parametrize(
-    "pixels", [np.full((30, 30, 3), 255, np.uint8), noise(16, 16, 2), noise(16, 300, 1)], ids=["flat", "least", "strip"]
+    "pixels", [np.full((30, 30, 3), 255, np.uint8), noise(22, 22, 2), noise(22, 300, 1)], ids=["flat", "least", "strip"]
 )
 def test_the_cpu_recipe_takes_odd_images(tmp_path, pixels):
     overrides = [*TINY, "steps=2", "crops.size=24"]
@@ -213,11 +213,11 @@ def test_stage_sizes(size, stages, expected):
 @pytest.mark.parametrize(
     ("shape", "overrides", "message"),
     [
-        ((15, 300), [], "300x15 is too small; each side needs at least 16 pixels"),
+        ((15, 300), [], "300x15 is too small; each side needs at least 22 pixels"),
         ((25, 1300), [], "50 to 1"),
         (None, [], "learns from one image file"),
         ((40, 40), ["pyramid.stage=2"], "did you mean 'pyramid.stages'"),
-        ((40, 40), ["pyramid.max_side=15"], "below min_side=16"),
+        ((40, 40), ["pyramid.max_side=15"], "below min_side=22"),
         ((40, 40), ["steps=[]"], "length >= 1"),
         ((40, 40), ["loss.statistics=0", "loss.bands=2"], "loss.bands has no effect"),
         ((40, 40), ["settings.in_chans=1"], "comes from the image"),
