@@ -12,7 +12,8 @@ def cosine_attention(q: Tensor, k: Tensor, temperature: Tensor) -> Tensor:
     """The softmax over entries of ``temperature * cos(q, k)``, for q (B, tokens, r) and k (B, entries, r)."""
     with without_autocast(q):  # bfloat16 would tie many entries for the argmax
         keys = unit_norm(widen(k)) * widen(temperature)[:, None]
-        return (unit_norm(widen(q)) @ keys.transpose(-1, -2)).softmax(-1)
+        # MKL is several times as fast on the gradients if the short axis r is not the innermost one.
+        return (unit_norm(widen(q)) @ keys.transpose(-1, -2).contiguous()).softmax(-1)
 
 
 @fx_leaf

@@ -117,12 +117,8 @@ class Worker {
 
   void through_head(const Blocks& blocks, Index sample, Index first_block, Index last_block) {
     const Index first = blocks.group_of(first_block), last = blocks.group_of(last_block - 1);
-    const Index groups_before = sample * neighbourhood_.groups_per_sample();
-    neighbourhood_.fill(groups_before + first, next_group_);
     for (Index number = first; number <= last; ++number) {
-      std::swap(group_, next_group_);
-      neighbourhood_.fill(groups_before + std::min(number + 1, last), next_group_);
-      prefetched_ = 0;
+      neighbourhood_.fill(sample * neighbourhood_.groups_per_sample() + number, group_);
       if (!bias_.serves(group_, 0, head_)) {
         if (number > first) move_bias_sums_to_table();
         bias_.lay_out(group_, 0, head_);
@@ -145,12 +141,17 @@ class Worker {
     for (Index first = first_query; first < last_query; first += kQueriesAtOnce) {
       through_queries(first, std::min(kQueriesAtOnce, last_query - first), first > first_query);
     }
-    for (Index key = 0; key < keys; ++key) {
-      if (positions[key] < 0) continue;
-      float* apart = keeps_apart_ ? apart_.token(positions[key], key_width_ + value_width_) : nullptr;
-      add_to_token(key_sums_.row(key), key_width_, apart ? apart : own(k_gradient_, key_width_, positions).token(key));
-      add_to_token(value_sums_.row(key), value_width_,
-                   apart ? apart + key_width_ : own(v_gradient_, value_width_, positions).token(key));
+    add_to_gradient(key_sums_, key_width_, own(k_gradient_, key_width_, positions), 0);
+    add_to_gradient(value_sums_, value_width_, own(v_gradient_, value_width_, positions), key_width_);
+  }
+
+  void add_to_gradient(Panel sums, Index width, Tokens gradient, Index start_if_apart) {
+    for (Index key = 0, keys = group_.keys.size(); key < keys; ++key) {
+      const Index position = gradient.position(key);
+      if (position < 0) continue;
+      float* target =
+          keeps_apart_ ? apart_.token(position, key_width_ + value_width_) + start_if_apart : gradient.token(key);
+      add_to_token(sums.row(key), width, target);
     }
   }
 
@@ -196,38 +197,22 @@ class Worker {
 
   // Turns scores into weights, and the weights' gradients into the scores', which are also the bias's.
   void through_softmax(Index first_key, Index keys, Index first_query, Index count, const Floats* mean_slopes) {
-    const Panel totals = totals_;
-    for (Index key = 0; key < keys; ++key) {
-      prefetch_next_token();
-      const Panel weights = weights_.from(key), gradients = score_gradients_.from(key);
-      const Panel sums =
-          table_.exists() ? bias_sums_.from(0, bias_.start_of_key(first_key + key) + first_query) : Panel{};
-      const auto read = [=](Index vector) { return weights(0, vector * kLanes) - totals(0, vector * kLanes); };
-      for_each_bundle(divide_up(count, kLanes), read, [=](Index first, auto exponents) {
+    for (Index query = 0; query < count; query += kLanes) {
+      const Panel weights = weights_.from(0, query), gradients = score_gradients_.from(0, query);
+      const Floats total = totals_(0, query), mean_slope = mean_slopes[query / kLanes];
+      const Panel sums = table_.exists() ? bias_sums_.from(0, first_query + query) : Panel{};
+      const Index* starts = sums.data ? bias_.key_starts() + first_key : nullptr;
+      const auto read = [=](Index key) { return weights(key, 0) - total; };
+      for_each_bundle(keys, read, [=](Index first, auto exponents) {
         const auto bundle = softmax_weights(exponents);
         UNROLLED for (int part = 0; part < bundle.kSize; ++part) {
-          const Index query = (first + part) * kLanes;
-          const Floats gradient = bundle[part] * (gradients(0, query) - mean_slopes[first + part]);
-          weights(0, query) = bundle[part];
-          gradients(0, query) = gradient;
-          if (sums.data) sums(0, query) += gradient;
+          const Index key = first + part;
+          const Floats gradient = bundle[part] * (gradients(key, 0) - mean_slope);
+          weights(key, 0) = bundle[part];
+          gradients(key, 0) = gradient;
+          if (starts) sums(0, starts[key]) += gradient;
         }
       });
-    }
-  }
-
-  // One head's channels are too far apart for the processor to foresee them, so they are fetched while it computes.
-  void prefetch_next_token() {
-    const Index number = prefetched_++;
-    if (number < Index(next_group_.queries.size())) {
-      const Index* position = &next_group_.queries[number];
-      for (const Maps* maps : {&q_, &q_gradient_}) own(*maps, key_width_, position).prefetch(key_width_);
-      for (const Maps* maps : {&out_, &out_gradient_}) own(*maps, value_width_, position).prefetch(value_width_);
-    }
-    if (number < Index(next_group_.keys.size())) {
-      const Index* position = &next_group_.keys[number];
-      for (const Maps* maps : {&k_, &k_gradient_}) own(*maps, key_width_, position).prefetch(key_width_);
-      for (const Maps* maps : {&v_, &v_gradient_}) own(*maps, value_width_, position).prefetch(value_width_);
     }
   }
 
@@ -256,8 +241,7 @@ class Worker {
   Index head_ = 0;
   bool keeps_apart_ = false;
   SumsApart apart_;
-  Group group_, next_group_;
-  Index prefetched_ = 0;  // how many of the next group's queries and keys
+  Group group_;
   GroupBias bias_;
   Buffer bias_sums_;  // the gradient of the bias as it is laid out now
   Factor factor_;

@@ -64,7 +64,7 @@ class GroupBias {
 
   // For the gradient, which is summed in the same layout: its size, and where each key's values start.
   Index size() const;
-  Index start_of_key(Index key) const { return key_starts_[key]; }
+  const Index* key_starts() const { return key_starts_.data(); }
 
   // Calls visit(place in the layout, row of the table) for every value that is laid out.
   template <class Visit>
