@@ -13,8 +13,9 @@ from ..models.adapter import as_image_model
 from ..models.base import ModelWithSettings
 from ..models.image_model import ImageModel, ancestors_of
 from .catalogue import CATALOGUE, LICENCES, SHARE_ALIKE, Entry
-from .saved import config_of, to_json
+from .saved import saved_config, to_json
 from .sources import HUB_ID, HubFile, HubModel
+from .spandrel import SpandrelModel
 
 if TYPE_CHECKING:
     from huggingface_hub import EvalResult
@@ -89,7 +90,7 @@ def _results(scores: "Mapping[str, Scores]") -> "list[EvalResult]":
 
 
 def _description(model: nn.Module, repo_id: str) -> str:
-    config = config_of(model)
+    config = saved_config(model)
     if isinstance(model, ImageModel) or not isinstance(model, ModelWithSettings):
         network = as_image_model(model)
         title, task, tag = f"{config['architecture']} x{network.scale}", "image-to-image", "super-resolution"
@@ -102,6 +103,8 @@ def _description(model: nn.Module, repo_id: str) -> str:
     is_ours = stock_class(model).__module__.startswith("attnlayers.")
     names = foreign_names(config["settings"]) if is_ours else [config["architecture"]]
     needs = f" Loading it needs the code that registers `{'` and `'.join(names)}`." if names else ""
+    if isinstance(model, SpandrelModel):
+        needs = " Loading it needs `attnlayers[spandrel]`."
     return f"""---
 library_name: attnlayers
 pipeline_tag: {task}

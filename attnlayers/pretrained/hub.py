@@ -35,7 +35,7 @@ def push_to_hub(
     already has is kept, and only added to. `from_pretrained` loads the result by ``repo_id``.
 
     Args:
-        model: One of this package's models, or one from `register_model`.
+        model: One of this package's models, one from `register_model`, or one that was loaded through spandrel.
         repo_id: ``owner/name``. The repository is created if need be.
         private: Whether the repository is private. If it exists with the other visibility, nothing is uploaded.
         overwrite: Replace a model that the repository already has. Otherwise nothing is uploaded to it.

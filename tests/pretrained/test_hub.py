@@ -6,7 +6,9 @@ import socket
 from dataclasses import replace
 
 import pytest
+import torch
 from huggingface_hub import constants
+from spandrel.architectures.Compact import Compact
 from torch.testing import assert_close
 
 import attnlayers as al
@@ -169,3 +171,11 @@ def test_a_registered_model_of_a_user_makes_the_round_trip(hub):
     al.push_to_hub(model, "me/own")
     assert "by 3. Loading it needs the code that registers `test-net`" in hub.files["me/own/README.md"].decode()
     assert_close(al.from_pretrained("me/own", Net).state_dict(), model.state_dict())
+
+
+def test_a_network_of_spandrels_makes_the_round_trip(hub, tmp_path):
+    torch.save(Compact(num_feat=8, num_conv=2, upscale=2).state_dict(), tmp_path / "net.pth")
+    model, image = al.from_pretrained(tmp_path / "net.pth"), torch.rand(1, 3, 9, 7)
+    al.push_to_hub(model, "me/compact")
+    assert "by 2. Loading it needs `attnlayers[spandrel]`." in hub.files["me/compact/README.md"].decode()
+    assert torch.equal(al.from_pretrained("me/compact")(image), model(image))
