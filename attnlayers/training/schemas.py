@@ -10,7 +10,7 @@ from msgspec import Meta
 from .degradation_schemas import DEGRADATIONS, Jpeg, Noise, RealMix
 from .schema_types import BelowOne, Count, Fraction, Positive, Seed, Table, Weight
 
-LossName = Literal["l1", "l2", "charbonnier", "fourier", "chroma", "perceptual", "adversarial"]
+LossName = Literal["l1", "l2", "charbonnier", "fourier", "amplitude", "chroma", "perceptual", "adversarial"]
 Loss = LossName | dict[LossName, Weight]
 IdleKeys = dict[str, tuple[str, str]]  # for each key that the run ignores: the key that decides so, and what it needs
 # These change only the rounding, so they may differ when a run is resumed.
@@ -197,8 +197,8 @@ class RestorationRecipe(Table, frozen=True):
 
     @property
     def keeps_last(self) -> bool:
-        """Whether to keep the last weights. Perceptual and adversarial losses lower PSNR, so the best is the start."""
-        return self.keep == "last" if self.keep else self.uses("perceptual") or self.uses("adversarial")
+        """Whether to keep the last weights. The losses for texture lower PSNR, so the best is the start."""
+        return self.keep == "last" if self.keep else any(map(self.uses, ("amplitude", "perceptual", "adversarial")))
 
     def phases(self) -> list[tuple[float, Phase]]:
         """Each phase that takes place, in order, with its fraction of the steps."""

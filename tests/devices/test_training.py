@@ -1,6 +1,7 @@
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partialmethod
+from typing import get_args
 from unittest import mock
 
 import numpy as np
@@ -26,7 +27,7 @@ from attnlayers.training.restoration.model.trainee import Trainee
 from attnlayers.training.restoration.optimizers import Optimizers
 from attnlayers.training.restoration.sources.folder import batches
 from attnlayers.training.restoration.sources.folder.sampling import Sampler
-from attnlayers.training.schemas import Data
+from attnlayers.training.schemas import Data, LossName
 
 from ..helpers import FIXTURES, noise, run, small, write
 from ..training.restoration.runs import TINY, assert_same_run, command, train
@@ -68,7 +69,7 @@ def test_a_few_graphs_serve_all_blocks(compiler, name, settings, blocks, graphs,
 @pytest.mark.parametrize("optimizer", ["adam", "muon"])
 @pytest.mark.parametrize("name", ["mlaan-x2", "hat-x2", "atd-x2", "carn-x2"])
 def test_a_step_never_waits_for_the_device(name, optimizer, untrained_timm):
-    losses = dict.fromkeys(["l1", "l2", "charbonnier", "fourier", "chroma", "perceptual", "adversarial"], 1.0)
+    losses = dict.fromkeys(get_args(LossName), 1.0)
     overrides = {"loss": losses, "perceptual.model": "test_resnet", "discriminator.width": 4, "optimizer.clip": 1}
     learner = learner_of(small(name), **overrides, **{"optimizer.kind": optimizer})
     with al.attention_backend("sdpa"):

@@ -69,7 +69,9 @@ def test_the_pixel_losses_have_their_textbook_values():
     error = (x - y).numpy()
     spectrum = np.fft.rfft2(error) / math.sqrt(48)
     luma = np.einsum("bchw,c->bhw", error, [0.299, 0.587, 0.114])[:, None]
+    amplitudes = [np.abs(np.fft.rfft2(each.numpy())) / math.sqrt(48) for each in (x, y)]
     expected = {
+        "amplitude": np.sqrt(((amplitudes[0] - amplitudes[1]) ** 2).mean((1, 2, 3))).mean(),
         "chroma": np.sqrt(((error - luma) ** 2).mean((1, 2, 3))).mean(),
         "l1": np.abs(error).mean(),
         "l2": np.sqrt((error**2).mean((1, 2, 3))).mean(),
@@ -77,6 +79,14 @@ def test_the_pixel_losses_have_their_textbook_values():
         "fourier": (np.abs(spectrum.real) + np.abs(spectrum.imag)).mean() / 2,
     }
     assert {name: float(loss(x, y)) for name, loss in PIXEL_LOSSES.items()} == pytest.approx(expected)
+
+
+def test_the_amplitude_loss_prefers_other_texture_to_blur_and_blur_to_a_grid():
+    target, texture = torch.randn(2, 1, 1, 32, 32)
+    blur, grid = torch.zeros_like(target, requires_grad=True), torch.randn(4, 4).tile(1, 1, 8, 8)
+    losses = [PIXEL_LOSSES["amplitude"](each, target) for each in (texture, blur, grid)]
+    assert losses[0] < losses[1] < losses[2]
+    assert torch.autograd.grad(losses[1], blur)[0].isfinite().all()
 
 
 def test_the_perceptual_loss_grows_with_the_error_and_takes_grey(untrained_timm):

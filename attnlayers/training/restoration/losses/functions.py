@@ -49,6 +49,11 @@ def fourier(outputs: Tensor, targets: Tensor) -> Tensor:
     return torch.view_as_real(torch.fft.rfft2(outputs - targets, norm="ortho")).abs().mean()
 
 
+def amplitude(outputs: Tensor, targets: Tensor) -> Tensor:
+    """The RMS error of the spectra without their phases. Blur raises it, and so does a regular grid."""
+    return root_mean_square(*(torch.fft.rfft2(x, norm="ortho").abs() for x in (outputs, targets)))
+
+
 def chroma(outputs: Tensor, targets: Tensor) -> Tensor:
     """The RMS error of the colours without their luma. Beside a large error in luma, a tint costs the others little."""
     return root_mean_square(outputs - with_channels(outputs, 1), targets - with_channels(targets, 1))
@@ -59,6 +64,7 @@ PIXEL_LOSSES: Mapping[str, LossFunction] = {
     "l2": root_mean_square,
     "charbonnier": charbonnier,
     "fourier": fourier,
+    "amplitude": amplitude,
     "chroma": chroma,
 }
 
