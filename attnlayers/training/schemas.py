@@ -198,7 +198,9 @@ class RestorationRecipe(Table, frozen=True):
     @property
     def keeps_last(self) -> bool:
         """Whether to keep the last weights. The losses for texture lower PSNR, so the best is the start."""
-        return self.keep == "last" if self.keep else any(map(self.uses, ("amplitude", "perceptual", "adversarial")))
+        if self.keep:
+            return self.keep == "last"
+        return self.uses("amplitude") or self.uses("perceptual") or self.uses("adversarial")
 
     def phases(self) -> list[tuple[float, Phase]]:
         """Each phase that takes place, in order, with its fraction of the steps."""
