@@ -6,6 +6,6 @@ training libraries.
 
 import lazy_loader
 
-__version__ = "0.5.0.dev0"
+__version__ = "0.5.0"
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
