@@ -1,5 +1,6 @@
 """The ``attnlayers`` command. Each command imports torch only when it runs, so that help is instant."""
 
+import gc
 import io
 import signal
 import sys
@@ -52,8 +53,15 @@ def _exit_cleanly_on_signals() -> None:
             signal.signal(number, lambda number, frame: sys.exit(128 + number))
 
 
+def collect_garbage_less_often() -> None:
+    """A full collection visits all of torch's objects. Importing torch, or tracing a model, would cause many."""
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 1000)
+
+
 def main() -> None:
     _exit_cleanly_on_signals()
+    collect_garbage_less_often()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name may have letters that the terminal lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
