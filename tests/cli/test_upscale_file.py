@@ -45,7 +45,11 @@ def test_every_sample_keeps_its_size_depth_channels_and_orientation(data, upscal
         expected = enlarge(to_float(before), 2).clamp(0, 1)
         compared = slice(-1, None) if before.shape[2] in (2, 4) else slice(None)  # hidden colours are replaced
         assert (to_float(after) - expected)[compared].abs().mean() < 0.02
-    assert upscale(data / "formats/exif-orientation", tmp_path, "--width", 300, "--format", "jpg").code == 0
+    (tmp_path / "turned").mkdir()
+    for source in (data / "formats/exif-orientation").glob("*.jpg"):
+        photo = Image.open(source)
+        photo.reduce(4).save(tmp_path / "turned" / source.name, exif=photo.info["exif"], quality=95)
+    assert upscale(tmp_path / "turned", tmp_path, "--width", 300, "--format", "jpg").code == 0
     upright = read(tmp_path / "Landscape_1.jpg").astype(int)
     for number in range(9):
         assert np.abs(read(tmp_path / f"Landscape_{number}.jpg") - upright).mean() < 3

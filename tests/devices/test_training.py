@@ -54,7 +54,7 @@ def step(learner, weights=None):
 @pytest.mark.parametrize(
     ("name", "settings", "blocks", "graphs"),
     [
-        ("hat-x2", {"depths": [6] * 6}, 42, 4),
+        ("hat-x2", {"depths": [6] * 6, "window_size": 8}, 42, 4),
         ("mlaan-x2", {"depth": 24}, 24, 1),
     ],
 )
