@@ -8,14 +8,14 @@ CSRC := attnlayers/ops/backends/native/csrc
 RUNNER := -std=c++17 -O2 -g -ffp-contract=fast -pthread -Wall -Wextra -Werror -I$(CSRC) $(CSRC)/*.cpp tests/native/runner.cpp
 REPORT_NEEDS := accelerate einops hypothesis lazy_loader matplotlib msgspec psutil pytest pyvips skimage spandrel \
 	tensorboard tifffile timm torch typer xdist
-KERNEL_TESTS := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/ops/test_operations.py \
-	tests/ops/test_patterns.py tests/fused/test_kernels.py
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+KERNEL_TESTS := $(PYTEST) tests/ops/test_operations.py tests/ops/test_patterns.py tests/fused/test_kernels.py
 
 ifneq ($(wildcard .test-data/complete),)
 export ATTNLAYERS_TEST_DATA ?= $(CURDIR)/.test-data
 endif
 
-.PHONY: demo test-data test test-gpu gpu-report test-asan test-neon lint docs dist bench
+.PHONY: demo test-data test test-slow test-gpu gpu-report test-asan test-neon lint docs dist bench
 
 demo: $(READY)
 	$(BIN)/python scripts/demo_input.py demo/small.png
@@ -25,7 +25,10 @@ test-data:
 	$(PYTHON) scripts/fetch_test_data.py .test-data
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: $(READY)
+	$(PYTEST) -m slow
 
 test-gpu: $(READY)
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no CUDA device'"

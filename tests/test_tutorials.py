@@ -46,6 +46,7 @@ def _in_a_folder_with_photos(tmp_path, monkeypatch):
         Image.fromarray(photo).save(f"{folder}/photo.png")
 
 
+@pytest.mark.slow
 def test_your_own_layer():
     layer, check, recipe, trainings, table, _ = blocks("your-layer.md")
     Path("mine.py").write_text(layer)
@@ -71,6 +72,7 @@ def test_the_shifted_3d_windows():
     assert table.grad.count_nonzero() == table.numel() == 3 * 15 * 15 * 4
 
 
+@pytest.mark.slow
 def test_your_own_network():
     network, training, script, table, export = blocks("tutorial.md")
     Path("mynet.py").write_text(network)

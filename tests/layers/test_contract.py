@@ -163,6 +163,7 @@ def check_compiled(case, backend, sizes):
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if str(c) in ("MLAAB-additive", "OCAB", "ACMSA")], ids=str)
+@pytest.mark.slow
 def test_compiles_with_inductor(case):
     check_compiled(case, "inductor", [(8, 4)])
 

@@ -81,6 +81,7 @@ def test_it_says_why_it_cannot_run(monkeypatch):
         pass
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_sm80_and_sm90_at_the_real_shapes():
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     done = subprocess.run(
