@@ -138,6 +138,7 @@ def test_transformers_tile_without_a_seam(name, local, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["mlaan-x4", "weights/carn_m.pth"])
+@pytest.mark.slow
 def test_bf16_costs_little_and_does_not_band(name, data, monkeypatch):
     if library.active is not None and not library.active.instruction_set.has_bf16:
         monkeypatch.setattr(library, "active", None)  # these kernels would stay in float32
@@ -146,7 +147,6 @@ def test_bf16_costs_little_and_does_not_band(name, data, monkeypatch):
         score(al.upscale(model, image, precision="float32"), truth)
         - score(al.upscale(model, image, precision="bf16"), truth)
         for image, truth in pairs(data / "bench/Set5")
-        if len(image) < 128  # bf16 is slow where it is emulated, and the largest image would take half of the time
     ]
     assert fmean(losses) <= 0.02
     ramp = np.broadcast_to(np.arange(256, dtype=np.uint8)[:, None], (16, 256, 3))

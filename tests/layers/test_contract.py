@@ -23,16 +23,16 @@ from .printed_cost import printed_cost
 every_layer = pytest.mark.parametrize("case", CASES, ids=str)
 drop_ins = pytest.mark.parametrize("case", [case for case in CASES if case.arguments == ("x",)], ids=str)
 # The compiler and the exporters take long, and they see all of these blocks' code within another case.
-WITHIN_OTHERS = {"FEM", "MLAW-additive", "MLAAB-softmax", "MLAAB-none", "HAB", "OCAB", "ATDLayer", "ResidualBlock"}
-EXPORTED_IN_NETWORKS = {"MLAAB-additive", "RHAG", "ATDBlock", "CascadingBlock"}  # by tests/pretrained/test_onnx.py
+WITHIN_OTHERS = {"FEM", "MLAAB-softmax", "MLAAB-none", "HAB", "OCAB", "ATDLayer"}
 sides = st.integers(1, 40)  # past two default windows
 
 
-@every_layer
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=pytest.mark.slow) if str(c) in ("RHAG", "ATDBlock") else c for c in CASES], ids=str
+)
 @pytest.mark.filterwarnings("error:.* keeps the contract, but")  # our exported graphs hold at every size
 def test_the_contract(case):
-    exported = {"onnx"} if str(case) in EXPORTED_IN_NETWORKS else set()
-    case.check(slow=str(case) not in WITHIN_OTHERS, skip={*case.skip, *exported})
+    case.check(slow=str(case) not in WITHIN_OTHERS)
 
 
 @every_layer
